@@ -1,0 +1,1 @@
+"""Where a job runs: its bucket, its ranks and its device."""

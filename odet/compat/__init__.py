@@ -1,0 +1,31 @@
+"""Everything that odet patches in MMCV and MMDetection.
+
+Only this module and `stack` can be imported before `setup()` has run.
+"""
+
+import warnings
+from functools import cache
+
+from odet.compat import stack
+
+
+@cache
+def setup() -> None:
+    """Make MMCV 1.x and MMDetection 2.x importable and working in this process.
+
+    Call it before importing either. Further calls do nothing.
+    """
+    # Both announce their own age as they load, which a user can do nothing about.
+    with warnings.catch_warnings(), stack.collector_paused():
+        warnings.simplefilter("ignore")
+        stack.import_mmcv()
+        from odet.compat import ops
+
+        ops.install()
+        stack.import_mmdet()
+        stack.import_todd()
+
+        from odet.compat import checkpoints, configs, datasets, devices, hooks, runners
+
+        for module in (checkpoints, configs, datasets, devices, hooks, runners):
+            module.install()

@@ -1,0 +1,49 @@
+"""Find a config file and check its syntax. Needs no torch, so these faults show at once."""
+
+import os
+from pathlib import Path
+
+from odet.compat.stack import package_folder
+from odet.findings import OdetError, did_you_mean
+
+ZOO_PREFIX = "mmdet::"
+
+
+def zoo_folder() -> Path:
+    """The configs inside the mmdet wheel, or beside the package in a source checkout."""
+    package = package_folder("mmdet") or Path("mmdet")
+    packaged = package / ".mim" / "configs"
+    return packaged if packaged.is_dir() else package.parent / "configs"
+
+
+def locate(name: str | os.PathLike[str]) -> Path:
+    """The file that a config's name stands for. Raises if there is none."""
+    # MMCV joins each `_base_` entry to its child's folder, so the prefix can be mid-path.
+    _, in_zoo, rest = os.fspath(name).replace("\\", "/").rpartition(ZOO_PREFIX)
+    path = zoo_folder() / rest if in_zoo else Path(rest).expanduser()
+    if path.is_file():
+        return path
+    if in_zoo:
+        zoo = zoo_folder()
+        known = (ZOO_PREFIX + file.relative_to(zoo).as_posix() for file in zoo.rglob("*.py"))
+        remedy = did_you_mean(ZOO_PREFIX + rest, known, f"The zoo is in {zoo}.")
+    else:
+        known = (str(file) for file in path.parent.glob("*.py"))
+        remedy = did_you_mean(str(path), known, f"Give a .py file, or {ZOO_PREFIX}FAMILY/FILE.py.")
+    raise OdetError(
+        "There is no such config file.", code="missing-config", where=in_zoo + rest, remedy=remedy
+    )
+
+
+def check_syntax(path: str | Path) -> None:
+    try:
+        # From bytes, as Python reads any source: a BOM is then no error.
+        compile(Path(path).read_bytes(), path, "exec")
+    except (SyntaxError, ValueError) as error:
+        line, text = getattr(error, "lineno", None), getattr(error, "text", None)
+        raise OdetError(
+            f"Syntax error: {getattr(error, 'msg', error)}." + (f"\n{text.strip()}" if text else ""),
+            code="bad-config",
+            where=f"{path}:{line}" if line else str(path),
+            remedy="Correct it: a config is a Python file, saved as UTF-8.",
+        ) from None

@@ -1,0 +1,1 @@
+"""Load, override, walk and save configs."""

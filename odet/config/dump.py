@@ -1,0 +1,66 @@
+"""Write a config as Python that loads to the same values.
+
+MMCV's `pretty_text` does not escape strings, so a quote in a class name becomes code.
+"""
+
+import keyword
+import math
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from odet.config.sections import Section
+
+HEADER = "# Saved by odet, config format 1: the settings that ran, with nothing left to inherit.\n"
+_WIDTH = 100
+_INDENT = "    "
+
+
+def config_text(cfg: Any) -> str:
+    settings = Section.of(cfg).values.items()
+    lines = (f"{name} = {_source(value)}\n" for name, value in settings if _is_name(name))
+    return HEADER + "".join(lines)
+
+
+def _is_name(key: object) -> bool:
+    return isinstance(key, str) and key.isidentifier() and not keyword.iskeyword(key)
+
+
+def _source(value: Any, depth: int = 0) -> str:
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        if all(map(_is_name, value)):
+            items = [f"{key}={_source(item, depth + 1)}" for key, item in value.items()]
+            return _bracketed("dict(", items, ")", depth)
+        items = [f"{_source(key)}: {_source(item, depth + 1)}" for key, item in value.items()]
+        return _bracketed("{", items, "}", depth)
+    if isinstance(value, list | tuple):
+        items = [_source(item, depth + 1) for item in value]
+        if isinstance(value, list):
+            return _bracketed("[", items, "]", depth)
+        return f"({items[0]},)" if len(items) == 1 else _bracketed("(", items, ")", depth)
+    return _atom(value)
+
+
+def _bracketed(opening: str, items: list[str], closing: str, depth: int) -> str:
+    inline = ", ".join(items)
+    if "\n" not in inline and len(inline) <= _WIDTH - len(_INDENT) * (depth + 5):
+        return opening + inline + closing
+    lines = "".join(f"{_INDENT * (depth + 1)}{item},\n" for item in items)
+    return f"{opening}\n{lines}{_INDENT * depth}{closing}"
+
+
+def _atom(value: Any) -> str:
+    if isinstance(value, str | os.PathLike):
+        # MMCV substitutes {{ names }} in the file's text before Python reads it.
+        return repr(str(value)).replace("{{", r"{\x7b")
+    if isinstance(value, float) and not math.isfinite(value):
+        return f"float('{value}')"
+    if value is None or type(value) in (bool, int, float, bytes, range, set):
+        return repr(value)
+    if "<" not in getattr(value, "__qualname__", "<"):  # A class or function with a global name.
+        return f"__import__('importlib').import_module({value.__module__!r}).{value.__qualname__}"
+    return _atom(repr(value))

@@ -1,0 +1,149 @@
+"""From a config's name to the config that MMDetection's own script would train."""
+
+import importlib
+import os
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from odet.compat import setup
+from odet.compat.config_files import check_syntax, locate
+from odet.config.overrides import apply_overrides, misspelt_overrides
+from odet.config.sections import Section, flatten, plain
+from odet.findings import Finding, OdetError, UsageError
+
+if TYPE_CHECKING:
+    from mmcv import Config
+
+ConfigSource: TypeAlias = "str | os.PathLike[str] | Config | Mapping[str, Any]"
+
+
+@dataclass(frozen=True)
+class Loaded:
+    cfg: "Config"
+    findings: list[Finding]
+
+
+def source_file(source: ConfigSource) -> str | None:
+    """The file that a config comes from, as the user named it."""
+    if isinstance(source, str | os.PathLike):
+        return os.fspath(source)
+    return None if isinstance(source, Mapping) else source.filename
+
+
+def config_name(source: ConfigSource) -> str:
+    """The name that a config gives its run folder."""
+    return Path((source_file(source) or "config").replace("\\", "/").rpartition("::")[2]).stem
+
+
+def find_config_file(name: str | os.PathLike[str]) -> Path:
+    try:
+        path = locate(name)
+    except OdetError as error:
+        raise UsageError.of(error.finding) from None
+    if path.suffix != ".py":
+        raise UsageError(
+            "This is not a .py file.", where=str(path), remedy="Give an MMCV config in Python."
+        )
+    return path
+
+
+def load(source: ConfigSource, overrides: Mapping[str, Any] | None = None) -> Loaded:
+    """A new config from a file or from another config, which stays as it is."""
+    overrides = overrides or {}
+    is_file = isinstance(source, str | os.PathLike)
+    if is_file:
+        check_syntax(path := find_config_file(source))
+    setup()
+    from mmcv import Config
+
+    # Before the file is read, since a config may import the user's modules itself.
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    original = Config.fromfile(str(path), import_custom_modules=False) if is_file else source
+    file = source_file(original)
+    values = plain(Section.of(original).values)
+    findings = misspelt_overrides(values, overrides)
+    try:
+        values = _with_references_filled(values, overrides)
+        if is_file:  # A loaded config has moved already.
+            _move_data_root(values)
+        apply_overrides(values, overrides)
+        _import_custom_modules(values.get("custom_imports"))
+    except UsageError:
+        raise
+    except OdetError as error:
+        raise OdetError.of(error.finding.within(file)) from error.__cause__
+    return Loaded(_config(values, file), findings)
+
+
+def copy_config(cfg: "Config") -> "Config":
+    return _config(plain(Section.of(cfg).values), cfg.filename)
+
+
+def _config(values: dict[str, Any], file: str | None) -> "Config":
+    from mmcv import Config
+
+    # Without a text of its own, MMCV would read the file again, in the locale's encoding.
+    return Config(values, cfg_text=f"# {file}", filename=file)
+
+
+def _with_references_filled(values: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Replace each `${key}`. An override of that key reaches all that refer to it."""
+    from mmdet.utils import replace_cfg_vals
+
+    texts = {key: str(value) for key, value in flatten(values) if "${" in str(value)}
+    referred = [key for key in overrides if any(f"${{{key}}}" in text for text in texts.values())]
+    apply_overrides(values, {key: overrides[key] for key in referred})
+    try:
+        return plain(Section.of(replace_cfg_vals(_config(values, None))).values)
+    except (KeyError, TypeError, AssertionError) as error:
+        name = error.args[0] if isinstance(error, KeyError) else ""
+        key = next((key for key, text in texts.items() if f"{name}}}" in text), next(iter(texts)))
+        raise OdetError(
+            f"The reference in {texts[key]!r} cannot be filled in.",
+            code="bad-config",
+            where=key,
+            remedy="${key} must name a setting; inside a longer text, a number or a string.",
+        ) from None
+
+
+def _move_data_root(values: dict[str, Any]) -> None:
+    """Apply MMDET_DATASETS. The stock function skips lists, such as VOC's two years."""
+    old, new = values.get("data_root"), os.environ.get("MMDET_DATASETS")
+    if not (old and new):
+        return
+    if old.endswith("/") and not new.endswith("/"):
+        new += "/"
+
+    def moved(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: moved(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return type(value)(map(moved, value))
+        if isinstance(value, str) and value.startswith(old):
+            return new + value.removeprefix(old)
+        return value
+
+    values.update({key: moved(values[key]) for key in ("data", "data_root") if key in values})
+
+
+def _import_custom_modules(settings: Mapping[str, Any] | None) -> None:
+    if not settings:
+        return
+    importlib.invalidate_caches()
+    names = settings.get("imports") or []
+    for name in [names] if isinstance(names, str) else names:
+        try:
+            importlib.import_module(name)
+        except ImportError as error:
+            if settings.get("allow_failed_imports"):
+                continue
+            raise OdetError(
+                f"Importing {name!r} failed: {error}.",
+                code="missing-module",
+                where="custom_imports",
+                remedy=f"Install the module, or run from the folder that holds it, not {Path.cwd()}.",
+            ) from error

@@ -1,0 +1,100 @@
+"""Walk a config, and change it on the record."""
+
+from collections.abc import Iterator, Mapping, MutableMapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Change:
+    """One setting that odet changed. None stands for an absent key."""
+
+    key: str
+    before: Any
+    after: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Section:
+    """A dictionary inside a config, which knows its dotted key and records what is changed in it.
+
+    It reads by item only, because a todd config keeps its own storage in the attribute `data`.
+    """
+
+    values: MutableMapping[str, Any]
+    key: str = ""
+    changes: list[Change] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, cfg: Any) -> "Section":
+        """The top of an MMCV config, a todd config or a dictionary."""
+        return cls(cfg if isinstance(cfg, MutableMapping) else cfg._cfg_dict)
+
+    def key_of(self, name: object) -> str:
+        return f"{self.key}.{name}" if self.key else str(name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        value = self.values.get(name)
+        return default if value is None else value
+
+    def sections(self, path: str) -> list["Section"]:
+        """The dictionaries at a dotted path: none, one, or those in a list there."""
+        name, _, rest = path.partition(".")
+        found = list(self._within(self.values.get(name), self.key_of(name)))
+        return [inner for section in found for inner in section.sections(rest)] if rest else found
+
+    def walk(self, path: str = "") -> Iterator["Section"]:
+        """Every dictionary at and below a path, outermost first."""
+        for section in self.sections(path) if path else [self]:
+            yield section
+            for name, value in list(section.values.items()):
+                for child in section._within(value, section.key_of(name)):
+                    yield from child.walk()
+
+    def _within(self, value: Any, key: str) -> Iterator["Section"]:
+        if isinstance(value, MutableMapping):
+            yield Section(value, key, self.changes)
+        elif isinstance(value, list | tuple):
+            for index, item in enumerate(value):
+                yield from self._within(item, f"{key}.{index}")
+
+    def set(self, name: str, value: Any) -> None:
+        if self.values.get(name) != value:
+            self.record(name, value)
+            self.values[name] = value
+
+    def drop(self, name: str) -> None:
+        if self.values.get(name) is not None:
+            self.record(name, None)
+            del self.values[name]
+
+    def cap(self, name: str, limit: int) -> None:
+        """Lower a number to `limit`, if it is set and above."""
+        value = self.values.get(name)
+        if isinstance(value, int) and value > limit:
+            self.set(name, limit)
+
+    def record(self, name: str, value: Any) -> None:
+        self.changes.append(Change(self.key_of(name), plain(self.values.get(name)), plain(value)))
+
+
+def plain(value: Any) -> Any:
+    """A deep copy of a config's structure in built-in containers, with nothing shared."""
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [plain(item) for item in value]
+    if isinstance(value, tuple):
+        return tuple(plain(item) for item in value)
+    return value
+
+
+def flatten(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Each setting below `value`, with its dotted key. A list of plain values is one setting."""
+    if isinstance(value, Mapping):
+        for name, item in value.items():
+            yield from flatten(item, f"{key}.{name}" if key else str(name))
+    elif isinstance(value, list | tuple) and any(isinstance(item, Mapping) for item in value):
+        yield from flatten(dict(enumerate(value)), key)
+    else:
+        yield key, value

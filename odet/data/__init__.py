@@ -1,0 +1,1 @@
+"""Annotations in memory and on disk. Nothing here imports torch."""

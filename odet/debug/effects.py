@@ -1,0 +1,135 @@
+"""The flags' defaults, and a small function for each flag."""
+
+from collections.abc import Callable
+
+from mmcv.runner import (
+    HOOKS,
+    Fp16OptimizerHook,
+    GradientCumulativeOptimizerHook,
+    OptimizerHook,
+)
+
+from odet.compat.norms import synchronised_norms, unsynchronise
+from odet.config.components import is_kind, parameter_names
+from odet.config.sections import Section, plain
+from odet.config.splits import locations, sources
+from odet.findings import OdetError, did_you_mean
+from odet.flags import FLAG_NAMES, flags_on, set_default
+
+# A run with one of these does not train on the experiment's data.
+DATA_CUTTING_FLAGS = ("TRAIN_WITH_VAL_DATASET", "LESS_DATA", "LESS_BBOXES")
+
+_DEFAULT_LIMITS = {"pictures": 4, "boxes": 5}
+_BATCH_SIZE = 2
+_SAMPLED_REGIONS = 16
+_CANDIDATES = 100
+_PROPOSALS = 16
+
+
+def set_debug_defaults(*, debug: bool, on_gpu: bool) -> None:
+    if not on_gpu:
+        for name in set(FLAG_NAMES) - {"CUSTOM"}:
+            set_default(name, True)
+    elif debug:
+        set_default("LESS_DATA", True)
+
+
+def apply_flags(root: Section) -> None:
+    """Change a config as the flags that are on ask."""
+    for name in flags_on():
+        if name in _EFFECTS:
+            _EFFECTS[name](root)
+
+
+def limit(root: Section, name: str) -> int:
+    """How many pictures or boxes count as a few: `debug_config`'s number, or the default."""
+    limits = {**_DEFAULT_LIMITS, **root.get("debug_config", {})}
+    for key, value in limits.items():
+        if key not in _DEFAULT_LIMITS or type(value) is not int or value < 1:
+            raise OdetError(
+                f"{key}={value!r} is not a limit.",
+                code="bad-config",
+                where=f"debug_config.{key}",
+                remedy=did_you_mean(
+                    key, _DEFAULT_LIMITS.keys() - {key}, "Set pictures or boxes to 1 or more."
+                ),
+            )
+    return limits[name]
+
+
+def train_with_val_dataset(root: Section) -> None:
+    validation = sources(root, "val")
+    for source in sources(root, "train") if validation else []:
+        wanted = locations(validation_partner(source, validation))
+        for name in locations(source).keys() - wanted.keys():
+            source.drop(name)
+        for name, value in wanted.items():
+            source.set(name, plain(value))
+
+
+def validation_partner(source: Section, validation: list[Section]) -> Section:
+    """The validation source that a training source would read: of its own type, if any is."""
+    alike = (other for other in validation if other.get("type") == source.get("type"))
+    return next(alike, validation[0])
+
+
+def less_data(root: Section) -> None:
+    for split in ("train", "val", "test"):
+        for source in sources(root, split):
+            source.set("max_pictures", limit(root, "pictures"))
+
+
+def less_bboxes(root: Section) -> None:
+    # Validation keeps all its boxes, or a correct detection would be scored as wrong.
+    for source in sources(root, "train"):
+        source.set("max_boxes", limit(root, "boxes"))
+    for section in model_settings(root, "train_cfg") + model_settings(root, "test_cfg"):
+        section.cap("num", _SAMPLED_REGIONS)
+        section.cap("nms_pre", _CANDIDATES)
+        for name in ("max_per_img", "max_per_image", "max_num", "nms_post"):
+            section.cap(name, _PROPOSALS)
+
+
+def model_settings(root: Section, name: str) -> list[Section]:
+    """All within `train_cfg` or `test_cfg`, which may be in the model or, of old, beside it."""
+    owners = [root, *root.walk("model")]
+    return [section for owner in owners for section in owner.walk(name)]
+
+
+def cpu(root: Section) -> None:
+    root.drop("fp16")
+    for hook in root.sections("optimizer_config"):
+        if is_kind(hook.values, HOOKS, Fp16OptimizerHook):
+            accumulates = is_kind(hook.values, HOOKS, GradientCumulativeOptimizerHook)
+            full_precision = GradientCumulativeOptimizerHook if accumulates else OptimizerHook
+            hook.set("type", full_precision.__name__)
+            for name in hook.values.keys() - parameter_names(full_precision) - {"type"}:
+                hook.drop(name)
+    synchronised = list(synchronised_norms())
+    for section in root.walk("model"):
+        if section.get("type") in synchronised:
+            section.record("type", "BN")
+    unsynchronise()
+
+
+def smaller_batch_size(root: Section) -> None:
+    for section in root.sections("data") + root.sections("data.train_dataloader"):
+        section.cap("samples_per_gpu", _BATCH_SIZE)
+        section.cap("imgs_per_gpu", _BATCH_SIZE)
+
+
+def frequent_eval(root: Section) -> None:
+    for evaluation in root.sections("evaluation"):
+        evaluation.set("interval", 1)
+        evaluation.drop("dynamic_intervals")
+        evaluation.drop("start")
+
+
+_EFFECTS: dict[str, Callable[[Section], None]] = {
+    "TRAIN_WITH_VAL_DATASET": train_with_val_dataset,
+    "LESS_DATA": less_data,
+    "LESS_BBOXES": less_bboxes,
+    "CPU": cpu,
+    "SMALLER_BATCH_SIZE": smaller_batch_size,
+    "FREQUENT_EVAL": frequent_eval,
+}

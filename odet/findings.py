@@ -1,0 +1,74 @@
+"""The one form in which a problem reaches the user."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
+from typing import Literal, Self
+
+Severity = Literal["error", "warning", "note"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A problem, where it is, and what to do about it. Codes are permanent."""
+
+    code: str
+    severity: Severity
+    where: str
+    message: str
+    remedy: str
+
+    def __str__(self) -> str:
+        return f"{self.where}: {self.message} {self.remedy}"
+
+    def within(self, file: str | None) -> Self:
+        """The same finding, with its config key placed in a file."""
+        return replace(self, where=f"{file}: {self.where}") if file else self
+
+
+class OdetError(Exception):
+    """The experiment has a fault, which `finding` describes."""
+
+    exit_status = 1
+
+    # MMCV and torch re-raise errors as `type(error)(text)`, so the message alone must do.
+    def __init__(
+        self, message: str, *, code: str = "crash", where: str = "odet", remedy: str = ""
+    ) -> None:
+        super().__init__(message)
+        self.finding = Finding(code, "error", where, message, remedy)
+
+    def __str__(self) -> str:
+        return str(self.finding)
+
+    @classmethod
+    def of(cls, finding: Finding) -> Self:
+        return cls(finding.message, code=finding.code, where=finding.where, remedy=finding.remedy)
+
+
+class UsageError(OdetError, ValueError):
+    """odet was called wrongly; the experiment itself may be sound."""
+
+    exit_status = 2
+
+    def __init__(self, message: str, *, code: str = "usage", where: str = "odet", remedy: str = ""):
+        super().__init__(message, code=code, where=where, remedy=remedy)
+
+
+def near_names(name: str, choices: Iterable[str], cutoff: float = 0.6) -> list[str]:
+    """The choices that `name` may be a misspelling of, nearest first."""
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    return [by_lower_case[near] for near in get_close_matches(name.lower(), by_lower_case, 3, cutoff)]
+
+
+def did_you_mean(name: str, choices: Iterable[str], otherwise: str = "") -> str:
+    """A remedy that offers near names, then `otherwise`."""
+    near = " or ".join(map(repr, near_names(name, choices)))
+    return f"Did you mean {near}? {otherwise}".strip() if near else otherwise
+
+
+def some_of(items: Iterable[object], limit: int = 4, separator: str = ", ") -> str:
+    """The first few items, and a count of the rest."""
+    texts = [str(item) for item in items]
+    rest = [f"and {len(texts) - limit} more"] if len(texts) > limit else []
+    return separator.join(texts[:limit] + rest)
