@@ -58,7 +58,9 @@ class UsageError(OdetError, ValueError):
 def near_names(name: str, choices: Iterable[str], cutoff: float = 0.6) -> list[str]:
     """The choices that `name` may be a misspelling of, nearest first."""
     by_lower_case = {choice.lower(): choice for choice in choices}
-    return [by_lower_case[near] for near in get_close_matches(name.lower(), by_lower_case, 3, cutoff)]
+    return [
+        by_lower_case[near] for near in get_close_matches(name.lower(), by_lower_case, 3, cutoff)
+    ]
 
 
 def did_you_mean(name: str, choices: Iterable[str], otherwise: str = "") -> str:

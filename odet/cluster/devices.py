@@ -24,7 +24,9 @@ def choose_device(name: str | None) -> torch.device:
     if kind != "cuda" or (colon and not number.isdecimal()) or int(number or 0) >= count:
         choices = ", ".join(["cpu", *(f"cuda:{index}" for index in range(count))])
         raise UsageError(
-            "This machine has no such device.", where=f"--device {name}", remedy=f"It has: {choices}."
+            "This machine has no such device.",
+            where=f"--device {name}",
+            remedy=f"It has: {choices}.",
         )
     refuse_cpu_flag()
     index = int(number) if colon else int(os.environ.get("LOCAL_RANK") or rank()) % count

@@ -46,5 +46,7 @@ def cluster_sign() -> str | None:
         return "ODPS=1"
     if "SLURM_JOB_ID" in os.environ:
         return "Slurm"
-    launched = any(rank in os.environ and size in os.environ for rank, size, _ in _VARIABLES.values())
+    launched = any(
+        rank in os.environ and size in os.environ for rank, size, _ in _VARIABLES.values()
+    )
     return "a launcher" if launched else None

@@ -42,7 +42,8 @@ def check_syntax(path: str | Path) -> None:
     except (SyntaxError, ValueError) as error:
         line, text = getattr(error, "lineno", None), getattr(error, "text", None)
         raise OdetError(
-            f"Syntax error: {getattr(error, 'msg', error)}." + (f"\n{text.strip()}" if text else ""),
+            f"Syntax error: {getattr(error, 'msg', error)}."
+            + (f"\n{text.strip()}" if text else ""),
             code="bad-config",
             where=f"{path}:{line}" if line else str(path),
             remedy="Correct it: a config is a Python file, saved as UTF-8.",

@@ -17,7 +17,12 @@ def install() -> None:
     # torch removed this attribute, which MMCV reads on every forward pass under DDP.
     MMDistributedDataParallel._use_replicated_tensor_module = False
     if not torch.cuda.is_available():
-        assume_cuda = (init_detector, init_random_seed, sync_random_seed, SyncRandomSizeHook.__init__)
+        assume_cuda = (
+            init_detector,
+            init_random_seed,
+            sync_random_seed,
+            SyncRandomSizeHook.__init__,
+        )
         for function in assume_cuda:
             _default_to_cpu(function)
 

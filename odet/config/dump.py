@@ -20,7 +20,7 @@ _INDENT = "    "
 
 def config_text(cfg: Any) -> str:
     settings = Section.of(cfg).values.items()
-    lines = (f"{name} = {_source(value)}\n" for name, value in settings if _is_name(name))
+    lines = (f"{name} = {value_text(value)}\n" for name, value in settings if _is_name(name))
     return HEADER + "".join(lines)
 
 
@@ -28,17 +28,17 @@ def _is_name(key: object) -> bool:
     return isinstance(key, str) and key.isidentifier() and not keyword.iskeyword(key)
 
 
-def _source(value: Any, depth: int = 0) -> str:
+def value_text(value: Any, depth: int = 0) -> str:
     if isinstance(value, np.generic | np.ndarray):
         value = value.tolist()
     if isinstance(value, Mapping):
         if all(map(_is_name, value)):
-            items = [f"{key}={_source(item, depth + 1)}" for key, item in value.items()]
+            items = [f"{key}={value_text(item, depth + 1)}" for key, item in value.items()]
             return _bracketed("dict(", items, ")", depth)
-        items = [f"{_source(key)}: {_source(item, depth + 1)}" for key, item in value.items()]
+        items = [f"{value_text(key)}: {value_text(item, depth + 1)}" for key, item in value.items()]
         return _bracketed("{", items, "}", depth)
     if isinstance(value, list | tuple):
-        items = [_source(item, depth + 1) for item in value]
+        items = [value_text(item, depth + 1) for item in value]
         if isinstance(value, list):
             return _bracketed("[", items, "]", depth)
         return f"({items[0]},)" if len(items) == 1 else _bracketed("(", items, ")", depth)

@@ -50,25 +50,31 @@ def find_config_file(name: str | os.PathLike[str]) -> Path:
     return path
 
 
+def preflight(source: ConfigSource) -> Path | None:
+    """Report what needs no torch to see, then import the frameworks. Returns the file, if any."""
+    path = find_config_file(source) if isinstance(source, str | os.PathLike) else None
+    if path is not None:
+        check_syntax(path)
+    setup()
+    return path
+
+
 def load(source: ConfigSource, overrides: Mapping[str, Any] | None = None) -> Loaded:
     """A new config from a file or from another config, which stays as it is."""
     overrides = overrides or {}
-    is_file = isinstance(source, str | os.PathLike)
-    if is_file:
-        check_syntax(path := find_config_file(source))
-    setup()
+    path = preflight(source)
     from mmcv import Config
 
     # Before the file is read, since a config may import the user's modules itself.
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
-    original = Config.fromfile(str(path), import_custom_modules=False) if is_file else source
-    file = source_file(original)
+    original = Config.fromfile(str(path), import_custom_modules=False) if path else source
+    file = source_file(source)
     values = plain(Section.of(original).values)
     findings = misspelt_overrides(values, overrides)
     try:
         values = _with_references_filled(values, overrides)
-        if is_file:  # A loaded config has moved already.
+        if path:  # A loaded config has moved already.
             _move_data_root(values)
         apply_overrides(values, overrides)
         _import_custom_modules(values.get("custom_imports"))

@@ -78,5 +78,7 @@ def misspelt_overrides(values: Mapping[str, Any], overrides: Iterable[str]) -> l
         if name not in values and (near := near_names(name, values, cutoff=0.85)):
             message = f"The config has no {name!r}, so this adds a new setting."
             remedy = f"Did you mean {near[0]!r}?"
-            findings.append(Finding("unknown-override", "warning", f"override {key}", message, remedy))
+            findings.append(
+                Finding("unknown-override", "warning", f"override {key}", message, remedy)
+            )
     return findings

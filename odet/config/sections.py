@@ -78,6 +78,13 @@ class Section:
         self.changes.append(Change(self.key_of(name), plain(self.values.get(name)), plain(value)))
 
 
+def net_changes(changes: list[Change]) -> list[Change]:
+    """One change a key, from its first value to its last."""
+    first = {change.key: change.before for change in reversed(changes)}
+    last = {change.key: change.after for change in changes}
+    return [Change(key, first[key], after) for key, after in last.items() if first[key] != after]
+
+
 def plain(value: Any) -> Any:
     """A deep copy of a config's structure in built-in containers, with nothing shared."""
     if isinstance(value, Mapping):

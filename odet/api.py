@@ -1,0 +1,92 @@
+"""The public functions. Each imports torch only when it is called."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from odet.compat import setup
+from odet.config.load import ConfigSource, load
+from odet.config.sections import Section
+from odet.flags import flags_on
+from odet.rehearsal.entry import run_rehearsal
+from odet.rehearsal.report import Report
+from odet.runs.entry import start_training
+from odet.runs.options import Options
+
+if TYPE_CHECKING:
+    from mmcv import Config
+
+AnyPath = str | os.PathLike[str]
+
+
+def load_config(config: ConfigSource, overrides: Mapping[str, Any] | None = None) -> "Config":
+    """Load a `.py` file or `mmdet::FAMILY/FILE.py`, with overrides by dotted key."""
+    return load(config, overrides).cfg
+
+
+def debug_init(debug: bool, cfg: Any) -> None:
+    """Give the debug flags their defaults, and change `cfg` in place as they ask.
+
+    With CUDA, `debug` turns on `LESS_DATA` alone. Without, all flags but `CUSTOM` go on, whatever
+    `debug` is. A flag that the user has set stays as it is. Call it before building anything.
+    """
+    flags_on()
+    setup()
+    import torch
+
+    from odet.cluster.devices import refuse_cpu_flag
+    from odet.debug.effects import apply_flags, set_debug_defaults
+
+    if torch.cuda.is_available():
+        refuse_cpu_flag()
+    set_debug_defaults(debug=debug, on_gpu=torch.cuda.is_available())
+    apply_flags(Section.of(cfg))
+
+
+def rehearse(
+    config: ConfigSource,
+    *,
+    work_dir: AnyPath | None = None,
+    device: str | None = None,
+    world_size: int | None = None,
+    strict: bool = False,
+    trust_checkpoint: bool = False,
+) -> Report:
+    """Rehearse a config, print the outcome and write `<work dir>/debug/report.json`.
+
+    A fault of the experiment is a finding in the report, not an exception. `config` is unchanged.
+    """
+    options = Options(
+        work_dir=work_dir,
+        device=device,
+        world_size=world_size,
+        strict=strict,
+        trust_checkpoint=trust_checkpoint,
+    )
+    return run_rehearsal(config, options)
+
+
+def train(
+    config: ConfigSource,
+    *,
+    work_dir: AnyPath | None = None,
+    device: str | None = None,
+    auto_resume: bool = False,
+    resume_from: AnyPath | None = None,
+    overwrite: bool = False,
+    trust_checkpoint: bool = False,
+) -> Path:
+    """Train for real, on the GPU if there is one, and return the run folder.
+
+    Raises `OdetError` if the run is refused or fails. `config` is unchanged.
+    """
+    resume = {"auto_resume": auto_resume, "resume_from": resume_from and os.fspath(resume_from)}
+    options = Options(
+        overrides={key: value for key, value in resume.items() if value},
+        work_dir=work_dir,
+        device=device,
+        overwrite=overwrite,
+        trust_checkpoint=trust_checkpoint,
+    )
+    return start_training(config, options)

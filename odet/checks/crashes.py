@@ -1,0 +1,154 @@
+"""Turn any crash into a finding that names the file, the key and the remedy where it can."""
+
+import gc
+import json
+import re
+import traceback
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from xml.etree.ElementTree import ParseError
+
+from odet.checks.tracebacks import describe, first_cause, frames_of, is_users_file
+from odet.config.components import parameter_names
+from odet.config.sections import Section, flatten
+from odet.findings import Finding, OdetError, did_you_mean
+
+_UNREGISTERED = re.compile(
+    r"(?P<name>[\w.]+) is not (?:registered )?in the (?P<registry>.+?) registry"
+    r"|Unrecognized (?P<layer>\w+) type (?P<layer_name>\w+)"
+)
+_UNEXPECTED_ARGUMENT = re.compile(r"(\w+)\.__init__\(\) got an unexpected keyword argument '(\w+)'")
+_POLICY_HOOK = re.compile(r"(\w+)((?:Lr|Momentum)UpdaterHook)")
+_MESSAGE_LINES = 6
+
+
+def diagnose(error: BaseException, cfg: Any = None) -> Finding:
+    """The finding for `error`, which came up while `cfg` was being built or run."""
+    cause = first_cause(error)
+    root = Section({}) if cfg is None else Section.of(cfg)
+    finding = (
+        (cause.finding if isinstance(cause, OdetError) else None)
+        or _unknown_type(cause, root)
+        or _unknown_argument(cause, root)
+        or _unreadable_annotations(cause, root)
+        or _crash(error)
+    )
+    names_a_key = finding.where.split(".")[0] in root.values and not Path(finding.where).exists()
+    return finding.within(cfg.filename) if names_a_key else finding
+
+
+def _unknown_type(error: BaseException, root: Section) -> Finding | None:
+    match = _UNREGISTERED.search(str(error)) if isinstance(error, KeyError) else None
+    if match is None:
+        return None
+    name, kind = (
+        match["name"] or match["layer_name"],
+        match["registry"] or f"{match['layer']} layer",
+    )
+    known = {
+        key for registry in _registries() if registry.name == kind for key in registry.module_dict
+    }
+    setting = "type"
+    if policy := _POLICY_HOOK.fullmatch(name):  # MMCV makes the hook's name out of `policy`.
+        setting, name = "policy", policy[1]
+        known = {key.removesuffix(policy[2]) for key in known if key.endswith(policy[2])}
+    keys = _keys_of(root, lambda key, value: key.endswith(setting) and _same_name(value, name))
+    # Prefer where it is used to a top-level variable that only holds it.
+    where = next((key for key in keys if key.endswith(f".{setting}")), setting)
+    return Finding(
+        "unknown-type",
+        "error",
+        where,
+        f"{name!r} is not in the {kind} registry.",
+        did_you_mean(name, known, "If it is your own class, list its module in custom_imports."),
+    )
+
+
+def _same_name(value: Any, name: str) -> bool:
+    return isinstance(value, str) and name in (value, value.title())
+
+
+def _unknown_argument(error: BaseException, root: Section) -> Finding | None:
+    match = _UNEXPECTED_ARGUMENT.search(str(error)) if isinstance(error, TypeError) else None
+    if match is None:
+        return None
+    refuser, argument = match.groups()
+    classes = {
+        name: cls for registry in _registries() for name, cls in registry.module_dict.items()
+    }
+    holders = [section for section in _in_use_first(root) if argument in section.values]
+    for section in holders:
+        cls = classes.get(str(section.get("type")))
+        if isinstance(cls, type) and refuser in (base.__name__ for base in cls.__mro__):
+            remedy = "Remove it. If it comes from a base config, set _delete_=True beside `type`."
+            return Finding(
+                "unknown-argument",
+                "error",
+                section.key_of(argument),
+                f"{cls.__name__} takes no {argument!r}.",
+                did_you_mean(argument, parameter_names(cls), remedy),
+            )
+    untyped = next((section for section in holders if section.get("type") is None), None)
+    if untyped is None:
+        return None
+    message = f"{refuser} takes no {argument!r}."
+    return Finding("unknown-argument", "error", untyped.key_of(argument), message, "Remove it.")
+
+
+def _unreadable_annotations(error: BaseException, root: Section) -> Finding | None:
+    if not isinstance(error, json.JSONDecodeError | ParseError | UnicodeDecodeError):
+        return None
+    frames = [frame.f_locals for frame, _ in traceback.walk_tb(error.__traceback__)]
+    # Parsers do not say which file they were given, but the data set that called them knows.
+    files = (names.get(name) for names in reversed(frames) for name in ("xml_path", "ann_file"))
+    file = next(filter(None, files), None)
+    if file is None:
+        return None
+    keys = _keys_of(root, lambda key, value: key.startswith("data.") and str(file) in str(value))
+    return Finding(
+        "broken-annotations",
+        "error",
+        f"{file} ({', '.join(keys)})" if keys else str(file),
+        f"The file cannot be parsed: {error}.",
+        "Mend it at that place, or export it again: it may be cut short.",
+    )
+
+
+def _crash(error: BaseException) -> Finding:
+    cause, frames = first_cause(error), frames_of(error)
+    own = [frame for frame in frames if is_users_file(frame.filename)]
+    shown = (own or frames)[-1]
+    lines = describe(cause).splitlines()[:_MESSAGE_LINES]
+    if shown.line:
+        lines.append(f"in {shown.name}: {shown.line}")
+    if shown is not frames[-1]:
+        lines.append(f"raised below it, at {frames[-1].filename}:{frames[-1].lineno}")
+    finding = Finding(
+        "crash",
+        "error",
+        f"{shown.filename}:{shown.lineno}",
+        "\n".join(lines),
+        "The log has the whole traceback, and --pdb stops there.",
+    )
+    if isinstance(cause, ModuleNotFoundError):
+        remedy = f"Install the package that provides {cause.name}."
+        return replace(finding, code="missing-module", remedy=remedy)
+    return finding
+
+
+def _keys_of(root: Section, wanted: Any) -> list[str]:
+    keys = [key for key, value in flatten(root.values) if wanted(key, value)]
+    return sorted(keys, key=lambda key: not key.startswith(("data.", "model.")))
+
+
+def _in_use_first(root: Section) -> list[Section]:
+    return [*root.walk("data"), *root.walk("model"), *list(root.walk())[1:]]
+
+
+def _registries() -> Iterator[Any]:
+    """Every registry in the process, users' own included. Nothing else keeps a list of them."""
+    from mmcv.utils import Registry
+
+    return (item for item in gc.get_objects() if type(item) is Registry)

@@ -1,0 +1,74 @@
+"""`odet test`"""
+
+import argparse
+from pathlib import Path
+
+from odet.cli import shared
+from odet.config.overrides import parse_assignments
+from odet.runs.entry import diagnosed, run_environment
+from odet.runs.options import Options
+
+SUMMARY = "Score a checkpoint on the config's test split."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    shared.add_config_arguments(parser)
+    parser.add_argument("checkpoint", help="a file, a URL or hf://OWNER/REPOSITORY")
+    parser.add_argument("--fuse-conv-bn", action="store_true", help="fold BN into convolutions")
+
+    results = parser.add_argument_group("results (with none of these, the config's metric)")
+    use = results.add_mutually_exclusive_group()
+    use.add_argument("--eval", nargs="+", metavar="METRIC", help="such as bbox, segm or mAP")
+    use.add_argument("--format-only", action="store_true", help="write the data set's own format")
+    shared.add_assignments(
+        results,
+        "--eval-options",
+        "--options",
+        dest="eval_options",
+        help="arguments for the data set's evaluate or format_results",
+    )
+    results.add_argument("--work-dir", help="write the scores and a log into this folder")
+    results.add_argument("--out", type=_pickle_file, metavar="FILE.pkl", help="save the results")
+    results.add_argument("--show", action="store_true", help="show each picture in a window")
+    results.add_argument("--show-dir", type=Path, help="draw the pictures into this folder")
+    results.add_argument(
+        "--show-score-thr", type=float, default=0.3, help="draw boxes above it (default: 0.3)"
+    )
+
+    shared.add_device_arguments(parser)
+    exchange = parser.add_argument_group("how ranks gather their results")
+    exchange.add_argument("--tmpdir", help="through this shared folder")
+    exchange.add_argument(
+        "--gpu-collect", action="store_true", help="through collectives, the default"
+    )
+
+
+def _pickle_file(text: str) -> Path:
+    if not text.endswith((".pkl", ".pickle")):
+        raise argparse.ArgumentTypeError(f"{text!r} does not end in .pkl or .pickle")
+    return Path(text)
+
+
+def run(args: argparse.Namespace) -> int:
+    shared.enter_job(args)
+    options = Options(
+        overrides=parse_assignments(args.assignments),
+        work_dir=args.work_dir,
+        device=shared.device_name(args),
+        trust_checkpoint=args.trust_checkpoint,
+    )
+    with run_environment(), diagnosed(args.config, options) as loaded:
+        from odet.runs.testing import Outputs, run_test  # Needs what loading imports.
+
+        outputs = Outputs(
+            metrics=args.eval,
+            scoring_options=parse_assignments(args.eval_options),
+            format_only=args.format_only,
+            pickle_file=args.out,
+            show=args.show,
+            show_dir=args.show_dir,
+            show_score_thr=args.show_score_thr,
+            exchange_folder=None if args.gpu_collect else args.tmpdir,
+        )
+        run_test(loaded, args.checkpoint, options, outputs, fuse=args.fuse_conv_bn)
+    return 0

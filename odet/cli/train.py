@@ -1,0 +1,95 @@
+"""`odet train`"""
+
+import argparse
+from typing import Any
+
+from odet.cli import shared
+from odet.cluster.launchers import cluster_sign, rank, world_size
+from odet.config.overrides import parse_assignments
+from odet.rehearsal.entry import run_rehearsal
+from odet.reporting.terminal import say
+from odet.runs.entry import start_training
+from odet.runs.options import Options
+
+SUMMARY = "Rehearse a config, or train it."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    shared.add_config_arguments(parser, "--options")
+    parser.add_argument("--seed", type=int, help="default: the config's, else drawn and recorded")
+    parser.add_argument("--diff-seed", action="store_true", help="seed each rank's model apart")
+    parser.add_argument("--deterministic", action="store_true", help="use repeatable kernels")
+    parser.add_argument("--no-validate", action="store_true", help="do not evaluate")
+    parser.add_argument(
+        "--auto-scale-lr", action="store_true", help="scale the rate with the total batch size"
+    )
+
+    rehearsal = parser.add_argument_group("rehearsal")
+    rehearsal.add_argument("--debug", action="store_true", help="rehearse instead of training")
+    rehearsal.add_argument(
+        "--world-size", type=_positive, metavar="N", help="how many devices the real run will have"
+    )
+    rehearsal.add_argument("--strict", action="store_true", help="count warnings as errors")
+    rehearsal.add_argument("--pdb", action="store_true", help="open the debugger at a crash")
+
+    folder = parser.add_argument_group("run folder")
+    folder.add_argument("--work-dir", help="default: the config's, else work_dirs/<config name>")
+    folder.add_argument("--resume-from", metavar="FILE", help="go on from this checkpoint")
+    folder.add_argument("--auto-resume", action="store_true", help="go on with the folder's run")
+    folder.add_argument("--overwrite", action="store_true", help="start the folder's run again")
+
+    devices = shared.add_device_arguments(parser)
+    devices.add_argument("--gpus", type=_positive, metavar="N", help="MMDetection's; must be 1")
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a count of 1 or more")
+    return int(text)
+
+
+def run(args: argparse.Namespace) -> int:
+    shared.enter_job(args)
+    shared.require_one_gpu(args.gpus or 1, "--gpus")
+    rehearses = args.debug or _falls_back_to_rehearsal(args)
+    options = Options(
+        overrides=parse_assignments(args.assignments) | _settings_from_flags(args),
+        work_dir=args.work_dir,
+        device=shared.device_name(args),
+        world_size=args.world_size or world_size(),
+        overwrite=args.overwrite,
+        trust_checkpoint=args.trust_checkpoint,
+        strict=args.strict,
+        pdb=args.pdb,
+    )
+    if not rehearses:
+        start_training(args.config, options)
+        return 0
+    if rank() != 0:
+        return 0  # A rehearsal is one process; the job takes its status from rank 0.
+    verdict = run_rehearsal(args.config, options).verdict
+    if not args.debug:
+        say("That was a rehearsal: nothing was trained. --device cpu trains here.", "bold yellow")
+    return 1 if verdict == "fail" else 0
+
+
+def _falls_back_to_rehearsal(args: argparse.Namespace) -> bool:
+    if args.device is not None or cluster_sign() or shared.has_gpu():
+        return False
+    say("There is no GPU, so this is a rehearsal. Pass --device cpu to train.", "bold yellow")
+    return True
+
+
+def _settings_from_flags(args: argparse.Namespace) -> dict[str, Any]:
+    """Flags that shape the experiment go into the config, so that the saved one repeats it."""
+    settings = {
+        "diff_seed": args.diff_seed,
+        "deterministic": args.deterministic,
+        "no_validate": args.no_validate,
+        "auto_scale_lr.enable": args.auto_scale_lr,
+        "auto_resume": args.auto_resume,
+        "resume_from": args.resume_from,
+    }
+    # A flag that was left out must not overwrite the file.
+    given = {key: value for key, value in settings.items() if value}
+    return given if args.seed is None else given | {"seed": args.seed}

@@ -1,0 +1,102 @@
+"""The one function that turns a config into a runner. Training and rehearsal both use it."""
+
+import platform
+from pathlib import Path
+from typing import Any
+
+import mmcv
+import mmdet
+import torch
+from mmcv import Config
+from mmcv.runner import HOOKS, RUNNERS, get_dist_info
+from mmdet.core import build_optimizer
+from mmdet.utils import get_root_logger
+
+from odet.config.dump import config_text
+from odet.config.load import copy_config
+from odet.config.sections import Section
+from odet.config.settings import experiment_settings, runner_settings
+from odet.engine.datasets import Datasets, label_names, workflow
+from odet.engine.evaluation import Evaluation
+from odet.engine.loader import build_loader
+from odet.engine.model import OnDevice, build_model
+from odet.engine.runner import Runner, runner_class
+from odet.engine.seeding import seed_everything
+from odet.version import __version__
+
+
+def build_runner(cfg: Config, data: Datasets, device: torch.device) -> Runner:
+    """A runner at step 0, ready to load or resume. `cfg` must have `seed` and `work_dir`."""
+    rank, world_size = get_dist_info()
+    meta = _meta(cfg, data, device)
+    settings = experiment_settings(Section.of(cfg), world_size)
+    cfg = copy_config(cfg)  # MMCV's builders consume parts of it.
+    seed = cfg.seed + rank if cfg.get("diff_seed") else cfg.seed
+    seed_everything(seed)
+
+    model = OnDevice(build_model(cfg, for_training=True), device)
+    model.module.CLASSES = meta["CLASSES"]
+    if world_size > 1:
+        model.synchronise_gradients(find_unused_parameters=cfg.get("find_unused_parameters", False))
+
+    arguments = runner_settings(Section.of(cfg))
+    runner = runner_class(_configured_runner(arguments.pop("type", "EpochBasedRunner")))(
+        model=model,
+        optimizer=build_optimizer(model, cfg.optimizer),
+        work_dir=str(cfg.work_dir),
+        logger=get_root_logger(),
+        meta=meta,
+        **arguments,
+    )
+    loaders = {"train": build_loader(cfg, "train", data.train)}
+    if data.val_for_loss is not None:
+        loaders["val"] = build_loader(cfg, "train", data.val_for_loss)
+    runner.prepare(loaders, workflow(cfg), seed, settings)
+
+    runner.register_training_hooks(
+        lr_config=cfg.get("lr_config"),
+        optimizer_config=build_optimizer_hook(cfg),
+        checkpoint_config=cfg.get("checkpoint_config"),
+        log_config=cfg.get("log_config"),
+        momentum_config=cfg.get("momentum_config"),
+        custom_hooks_config=cfg.get("custom_hooks"),
+    )
+    if data.val is not None:
+        evaluation = {"by_epoch": runner.by_epoch, **(cfg.get("evaluation") or {})}
+        evaluation["by_epoch"] &= runner.by_epoch
+        runner.register_hook(Evaluation(build_loader(cfg, "val", data.val), **evaluation), "LOW")
+    return runner
+
+
+def _configured_runner(kind: str | type) -> type:
+    found = RUNNERS.get(kind) if isinstance(kind, str) else kind
+    if found is None:
+        raise KeyError(f"{kind} is not in the {RUNNERS.name} registry")
+    return found
+
+
+def build_optimizer_hook(cfg: Config) -> Any:
+    """The hook that steps the optimizer: `optimizer_config`, in half precision if `fp16` is set."""
+    if cfg.get("optimizer_config", {}) is None:
+        return None  # The model steps its own optimizers.
+    settings = {"type": "OptimizerHook", **cfg.get("optimizer_config", {})}
+    if cfg.get("fp16") is not None:
+        if settings["type"] in ("OptimizerHook", "GradientCumulativeOptimizerHook"):
+            settings["type"] = settings["type"].replace("OptimizerHook", "Fp16OptimizerHook")
+        settings.update(cfg.fp16)
+    return HOOKS.build(settings)
+
+
+def _meta(cfg: Config, data: Datasets, device: torch.device) -> dict[str, Any]:
+    """What stock MMDetection keeps in a checkpoint's `meta` and on the JSON log's first line."""
+    device_name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+    return {
+        "env_info": f"odet {__version__}, Python {platform.python_version()}, "
+        f"torch {torch.__version__}, {device_name}, {platform.platform()}",
+        "mmcv_version": mmcv.__version__,
+        "mmdet_version": mmdet.__version__,
+        "config": config_text(cfg),
+        "seed": cfg.seed,
+        "exp_name": Path(cfg.filename or "config.py").name,
+        "CLASSES": label_names(data.train),
+    }

@@ -1,0 +1,140 @@
+"""The checkpoint file: stock MMDetection's, with odet's state under `meta['odet']`."""
+
+import os
+import re
+from collections import OrderedDict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from mmcv.runner import CheckpointLoader
+from mmdet.utils import get_root_logger
+from torch import nn
+
+from odet.compat.checkpoints import load_from_local
+from odet.findings import OdetError
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How much of a run is done."""
+
+    iter: int
+    epoch: int
+    step_in_epoch: int | None
+    """None between epochs, and in an iteration-based run."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    content: dict[str, Any]
+
+    @classmethod
+    def read(cls, name: str | Path) -> "Checkpoint":
+        """Open a path or any address that MMCV knows. A file's tensors are read when used."""
+        name = str(name)
+        if "://" in name:
+            content = CheckpointLoader.load_checkpoint(name, "cpu", get_root_logger())
+        else:
+            content = load_from_local(name, lazy=True)
+        if not isinstance(content, dict):
+            raise OdetError(
+                f"The file holds a {type(content).__name__}, not weights by name.",
+                code="damaged-checkpoint",
+                where=name,
+                remedy="Give a checkpoint, or a saved state_dict.",
+            )
+        return cls(name, content)
+
+    @property
+    def meta(self) -> dict[str, Any]:
+        return self.content.get("meta", {})
+
+    @property
+    def weights(self) -> dict[str, torch.Tensor]:
+        return self.content.get("state_dict", self.content)
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """odet's part, which a stock checkpoint lacks."""
+        state = self.meta.get("odet", {})
+        if state.get("version", FORMAT_VERSION) > FORMAT_VERSION:
+            raise OdetError(
+                f"Its format is version {state['version']}; this odet reads {FORMAT_VERSION}.",
+                code="newer-format",
+                where=self.name,
+                remedy="Upgrade odet.",
+            )
+        return state
+
+    @property
+    def progress(self) -> Progress:
+        if self.state:
+            return Progress(**self.state["progress"])
+        if not {"iter", "epoch"} <= self.meta.keys():
+            raise OdetError(
+                "The file holds weights but no place in a run.",
+                code="cannot-resume",
+                where=self.name,
+                remedy="To start from these weights, name the file in load_from.",
+            )
+        # A stock iter_N.pth is written before step N is counted.
+        uncounted = re.search(rf"iter_{self.meta['iter'] + 1}\.", self.name) is not None
+        return Progress(self.meta["iter"] + uncounted, self.meta["epoch"], None)
+
+
+def write_checkpoint(content: dict[str, Any], path: Path) -> None:
+    """The name appears only once the file is whole."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            torch.save(content, file)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def portable(value: Any, key: str) -> Any:
+    """`value` as CPU tensors and plain Python values, which any torch and NumPy load safely."""
+    if isinstance(value, torch.Tensor):
+        return value.detach().cpu()
+    if isinstance(value, np.generic | np.ndarray):
+        return portable(value.tolist(), key)
+    if isinstance(value, Mapping):
+        return {portable(k, key): portable(item, f"{key}.{k}") for k, item in value.items()}
+    if isinstance(value, list | tuple | set | range):
+        items = (portable(item, key) for item in value)
+        return tuple(items) if isinstance(value, tuple) else list(items)
+    if isinstance(value, str | os.PathLike):
+        return str(value)
+    for kind in (bool, int, float):
+        if isinstance(value, kind):
+            return kind(value)
+    if value is None:
+        return None
+    raise OdetError(
+        f"A checkpoint cannot hold a {type(value).__name__}.",
+        code="unsavable-state",
+        where=key,
+        remedy="Store tensors, numbers, strings, lists and dictionaries only.",
+    )
+
+
+def load_weights(model: nn.Module, weights: Mapping[str, torch.Tensor]) -> list[str]:
+    """Load all that fits, and return the names of the parameters that got nothing."""
+    shapes = {name: value.shape for name, value in model.state_dict().items()}
+    fitting: Any = OrderedDict()
+    fitting._metadata = getattr(weights, "_metadata", None)
+    for stored_name, value in weights.items():
+        name = stored_name.removeprefix("module.")
+        if name not in shapes or shapes[name] == value.shape:
+            fitting[name] = value
+    missing = set(model.load_state_dict(fitting, strict=False).missing_keys)
+    return [name for name, _ in model.named_parameters() if name in missing]

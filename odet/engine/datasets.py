@@ -1,0 +1,103 @@
+"""Build the data sets that a config names."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from mmcv import Config, ConfigDict
+from mmdet.datasets import build_dataset, replace_ImageToTensor
+
+from odet.config import splits
+from odet.config.sections import Section, plain
+from odet.config.settings import loader_settings
+from odet.engine.quiet import prints_logged
+
+
+@dataclass(frozen=True)
+class Datasets:
+    train: Any
+    val: Any | None
+    """Scored by the evaluation hook; None with `no_validate`."""
+    val_for_loss: Any | None
+    """Validation pictures in the training pipeline, for a `val` phase of the workflow."""
+
+
+def workflow(cfg: Config) -> list[tuple[str, int]]:
+    return [(phase, length) for phase, length in cfg.get("workflow", [("train", 1)])]
+
+
+def used_splits(cfg: Config) -> list[str]:
+    validates = not cfg.get("no_validate") or "val" in dict(workflow(cfg))
+    return ["train", "val"] if validates else ["train"]
+
+
+def build_datasets(cfg: Config) -> Datasets:
+    return Datasets(
+        train=build_training_split(cfg),
+        val=None if cfg.get("no_validate") else build_scored_split(cfg, "val"),
+        val_for_loss=_build_val_for_loss(cfg) if "val" in dict(workflow(cfg)) else None,
+    )
+
+
+def build_training_split(cfg: Config) -> Any:
+    return _build(cfg.data.train)
+
+
+def build_scored_split(cfg: Config, split: str) -> Any:
+    batched = loader_settings(Section.of(cfg), split)["samples_per_gpu"] > 1
+    root = _split_copy(cfg, split)
+    for source in splits.sources(root, split):
+        source.set("test_mode", True)
+        if batched:  # Pictures of different sizes can only be batched in a DataContainer.
+            source.set("pipeline", replace_ImageToTensor(source.get("pipeline")))
+    return _build(root.values["data"][split])
+
+
+def _build_val_for_loss(cfg: Config) -> Any:
+    training = list(splits.datasets(Section.of(cfg), "train"))
+    root = _split_copy(cfg, "val")
+    for source in splits.sources(root, "val"):
+        source.set("pipeline", training[0].get("pipeline"))
+        source.set("test_mode", False)
+    settings = root.values["data"]["val"]
+    # A wrapper that mixes pictures holds the second half of the training pipeline.
+    for wrapper in training:
+        if wrapper.get("pipeline") and wrapper.get("dataset"):
+            return _build({**wrapper.values, "dataset": settings})
+    return _build(settings)
+
+
+def _split_copy(cfg: Config, split: str) -> Section:
+    root = Section({"data": {split: plain(cfg.data[split])}})
+    for part in root.sections(f"data.{split}"):
+        part.drop("samples_per_gpu")  # The loader's business.
+    return root
+
+
+def _build(settings: Any) -> Any:
+    with prints_logged():
+        return build_dataset(ConfigDict(split=plain(settings)).split)
+
+
+def built_sources(dataset: Any) -> Iterator[Any]:
+    """The data sets inside any wrappers."""
+    wrapped = [dataset.dataset] if hasattr(dataset, "dataset") else getattr(dataset, "datasets", [])
+    if not wrapped:
+        yield dataset
+    for inner in wrapped:
+        yield from built_sources(inner)
+
+
+def label_names(dataset: Any) -> tuple[str, ...]:
+    """The name of each label. For COCO files the order is the file's, whatever `classes` says."""
+    source = next(built_sources(dataset))
+    configured = tuple(getattr(source, "CLASSES", None) or ())
+    categories = getattr(getattr(source, "coco", None), "cats", None)
+    if not (categories and getattr(source, "cat2label", None)):
+        return configured
+    by_label = sorted(source.cat2label, key=source.cat2label.get)
+    names = tuple(categories[category]["name"] for category in by_label)
+    if configured and not set(names) <= set(configured):
+        return configured  # A subclass that names its classes in some way of its own.
+    # A class that the file lacks still has an output of the model, at the end.
+    return names + tuple(name for name in configured if name not in names)

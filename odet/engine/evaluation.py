@@ -1,0 +1,155 @@
+"""Evaluate during training, and keep the best checkpoint."""
+
+import math
+import shutil
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+from mmdet.core import EvalHook
+from torch import distributed
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from odet.config.components import parameter_names
+from odet.engine.hooks import EngineHook
+from odet.engine.inference import predict
+from odet.engine.loader import Loader
+from odet.engine.quiet import prints_logged
+from odet.findings import OdetError, did_you_mean
+
+
+class Evaluation(EvalHook, EngineHook):
+    """MMDetection's hook, for any device and number of ranks, with a best score that lasts."""
+
+    # Without these, MMCV cannot tell that more is better: 'AP50' fails `save_best='auto'`.
+    _default_greater_keys = (*EvalHook._default_greater_keys, "AP", "recall", "PQ", "SQ", "RQ")
+
+    def __init__(
+        self,
+        dataloader: Loader,
+        *,
+        broadcast_bn_buffer: bool = True,
+        tmpdir: str | None = None,
+        gpu_collect: bool = False,
+        **settings: Any,
+    ) -> None:
+        super().__init__(dataloader, **settings)
+        self._broadcast_bn_buffer = broadcast_bn_buffer
+        self._exchange_folder = None if gpu_collect else tmpdir
+        self._score_is_owed = False
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"save_best": self.save_best, "score_is_owed": self._score_is_owed}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._score_is_owed = state["score_is_owed"]
+        if state["save_best"] != self.save_best:  # Scores of two metrics do not compare.
+            self._messages.pop("best_score", None)
+            self._messages.pop("best_ckpt", None)
+
+    def before_run(self, runner: Any) -> None:
+        super().before_run(runner)
+        self._messages = runner.meta.setdefault("hook_msgs", {})
+        # With `start` set, MMCV would score a resumed run again, as the epoch still to come.
+        self.initial_flag = runner.resumed_from is None
+
+    def after_run(self, runner: Any) -> None:
+        self.dataloader.close()
+
+    def after_resume(self, runner: Any) -> None:
+        if runner.rank == 0 and "best_ckpt" in self._messages:
+            self._bring_best_along(Path(runner.resumed_from).parent)
+        if self._score_is_owed:
+            self._score_is_owed = False
+            with runner.at_end_of_last(epoch=self.by_epoch):
+                self._do_evaluate(runner)
+            runner.log_buffer.clear_output()
+
+    def _bring_best_along(self, old_folder: Path) -> None:
+        """Give this folder its own copy, so that a better score never deletes another folder's."""
+        recorded = Path(self._messages["best_ckpt"])
+        here = Path(self.out_dir, recorded.name)
+        found = next((path for path in (old_folder / here.name, recorded) if path.is_file()), None)
+        if found and not here.exists():
+            shutil.copyfile(found, here)
+        self._messages["best_ckpt"] = str(here)
+
+    def _do_evaluate(self, runner: Any) -> None:
+        try:
+            scores = self._scores(runner)
+        except Exception:
+            self._save_unscored(runner)
+            raise
+        if self.save_best and scores:
+            self._keep_if_best(runner, scores[self.key_indicator])
+
+    def _scores(self, runner: Any) -> dict[str, float]:
+        runner.notify("before_evaluation", len(self.dataloader))
+        if self._broadcast_bn_buffer and distributed.is_initialized():
+            for module in runner.model.modules():
+                if isinstance(module, _BatchNorm) and module.track_running_stats:
+                    distributed.broadcast(module.running_mean, 0)
+                    distributed.broadcast(module.running_var, 0)
+        self.latest_results = predict(
+            runner.model,
+            self.dataloader,
+            lambda batch, results: runner.notify("after_evaluation_batch"),
+            self._exchange_folder,
+        )
+        if runner.rank != 0:
+            return {}
+        dataset = self.dataloader.dataset
+        runner.notify("before_scoring", dataset, self.latest_results)
+        with prints_logged():
+            metrics = dataset.evaluate(
+                self.latest_results, logger=runner.logger, **self.eval_kwargs
+            )
+        runner.log_buffer.output.update(metrics, eval_iter_num=len(self.dataloader))
+        runner.log_buffer.ready = True
+        scores = numeric_scores(metrics)
+        if self.save_best and scores:
+            scores = {self._ranking_metric(scores): 0.0} | scores
+        runner.notify("after_evaluation", scores)
+        return scores
+
+    def _ranking_metric(self, scores: dict[str, float]) -> str:
+        if self.key_indicator == "auto":
+            self._init_rule(self.rule, next(iter(scores)))
+        if self.key_indicator not in scores:
+            raise OdetError(
+                f"The evaluation gives no score named {self.key_indicator!r}.",
+                code="unknown-metric",
+                where="evaluation.save_best",
+                remedy=did_you_mean(self.key_indicator, scores, f"It gives {', '.join(scores)}."),
+            )
+        return self.key_indicator
+
+    def _keep_if_best(self, runner: Any, score: float) -> None:
+        best = self._messages.get("best_score", self.init_value_map[self.rule])
+        if math.isnan(score) or not self.compare_func(score, best):
+            return
+        moment = f"epoch_{runner.epoch + 1}" if self.by_epoch else f"iter_{runner.iter + 1}"
+        path = Path(self.out_dir, f"best_{self.key_indicator.replace('/', '_')}_{moment}.pth")
+        previous = self._messages.get("best_ckpt")
+        self._messages.update(best_score=score, best_ckpt=str(path))
+        self.best_ckpt_path = str(path)
+        runner.save_checkpoint(self.out_dir, filename_tmpl=path.name, create_symlink=False)
+        runner.logger.info("Best %s so far: %.4f, in %s.", self.key_indicator, score, path.name)
+        if previous not in (None, str(path)):  # Only now that its successor is safe.
+            Path(previous).unlink(missing_ok=True)
+
+    def _save_unscored(self, runner: Any) -> None:
+        """Checkpoints come after evaluation, whose failure must not cost the training before it."""
+        if runner.checkpoint_hook is not None and runner.iter > 0:
+            self._score_is_owed = True
+            runner.checkpoint_hook._save_checkpoint(runner)
+
+
+def numeric_scores(metrics: dict[str, Any]) -> dict[str, float]:
+    return {name: float(value) for name, value in metrics.items() if isinstance(value, Real)}
+
+
+def scoring_options(evaluation: dict[str, Any]) -> dict[str, Any]:
+    """The part of a config's `evaluation` that is meant for the data set, not for the hook."""
+    for_hook = parameter_names(Evaluation)
+    return {name: value for name, value in evaluation.items() if name not in for_hook}

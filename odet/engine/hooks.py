@@ -1,0 +1,29 @@
+"""The moments that odet's own hooks can see, beyond MMCV's stages."""
+
+from pathlib import Path
+from typing import Any
+
+from mmcv.runner import Hook
+
+
+class EngineHook(Hook):
+    def after_resume(self, runner: Any) -> None:
+        """All of a checkpoint's state is in place."""
+
+    def before_evaluation(self, runner: Any, batches: int) -> None:
+        pass
+
+    def after_evaluation_batch(self, runner: Any) -> None:
+        pass
+
+    def before_scoring(self, runner: Any, dataset: Any, results: list[Any]) -> None:
+        """On rank 0 only. `results` may be changed in place."""
+
+    def after_evaluation(self, runner: Any, scores: dict[str, float]) -> None:
+        """On rank 0 only. The first score is the one that ranks checkpoints."""
+
+    def before_save(self, runner: Any) -> None:
+        pass
+
+    def after_save(self, runner: Any, path: Path, with_optimizer: bool) -> None:
+        pass

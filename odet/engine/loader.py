@@ -1,0 +1,129 @@
+"""A data loader that can start at any step, and gives the same batch there every time."""
+
+import multiprocessing
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from mmcv import Config
+from mmcv.parallel import collate
+from mmcv.runner import get_dist_info
+from mmdet.datasets.samplers import ClassAwareSampler, DistributedGroupSampler
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
+
+from odet.compat import setup
+from odet.config.sections import Section
+from odet.config.settings import loader_settings
+from odet.engine.seeding import derive_seed, seed_host
+
+Draw = tuple[int, int]
+"""A sample's index, and the seed of its augmentation."""
+
+_ORDER_SETTINGS = ("batch_size", "sampler", "drop_last")
+
+
+class Loader(DataLoader[Any]):
+    """Yields the batches of the steps given to `seek`; at first, those of the first epoch.
+
+    To hooks it is a stock loader over the user's own data set. The fetching is done by an inner
+    loader, whose indices carry seeds.
+    """
+
+    def __init__(self, dataset: Any, *, seed: int, rank: int, **settings: Any) -> None:
+        super().__init__(dataset, **settings)
+        self._seed, self._rank = seed, rank
+        self._fetch_settings = {k: v for k, v in settings.items() if k not in _ORDER_SETTINGS}
+        self.steps_per_epoch = super().__len__()
+        """A rehearsal raises this to the real run's number; the few batches then repeat."""
+        self._steps: Sequence[int] = range(self.steps_per_epoch)
+
+    def __len__(self) -> int:
+        return self.steps_per_epoch
+
+    def seek(self, steps: Sequence[int]) -> None:
+        """Choose what iterating yields. Steps count from the start of the run."""
+        self._steps = steps
+
+    def __iter__(self) -> Any:
+        # Hooks restart persistent workers by clearing `_iterator`, so that is where they are kept.
+        inner: Any = self._iterator
+        if inner is None:
+            inner = DataLoader(
+                _SeededSamples(self.dataset),
+                batch_sampler=_Repeatable(self._draws),
+                generator=torch.Generator(),  # Leaves the global one untouched.
+                **self._fetch_settings,
+            )
+        self._iterator = inner if self.persistent_workers else None
+        return iter(inner)
+
+    def close(self) -> None:
+        """Stop persistent workers."""
+        self._iterator = None
+
+    def _draws(self) -> Iterator[list[Draw]]:
+        listed_epoch, batches = None, []
+        for step in self._steps:
+            epoch, position = divmod(step, self.steps_per_epoch)
+            if epoch != listed_epoch:
+                # Samplers add their seed to the epoch, so seeds 1 and 2 would share their orders.
+                self.sampler.set_epoch(derive_seed(self._seed, epoch))  # type: ignore[union-attr]
+                listed_epoch, batches = epoch, list(self.batch_sampler or ())
+            yield [
+                (int(index), derive_seed(self._seed, epoch, position, self._rank, slot))
+                for slot, index in enumerate(batches[position % len(batches)])
+            ]
+
+
+class _Repeatable:
+    def __init__(self, generate: Callable[[], Iterator[list[Draw]]]) -> None:
+        self._generate = generate
+
+    def __iter__(self) -> Iterator[list[Draw]]:
+        return self._generate()
+
+
+class _SeededSamples(Dataset[Any]):
+    def __init__(self, dataset: Any = None) -> None:
+        setup()
+        self.dataset = dataset
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # As state, not as an argument: a spawned worker then runs `setup` before unpickling it.
+        return _SeededSamples, (), {"dataset": self.dataset}
+
+    def __getitem__(self, draw: Draw) -> Any:
+        index, seed = draw
+        seed_host(seed)
+        return self.dataset[index]
+
+
+def build_loader(
+    cfg: Config, split: str, dataset: Any, ranks: tuple[int, int] | None = None
+) -> Loader:
+    """A split's loader for this process, or for another `(rank, world size)`."""
+    rank, world_size = ranks or get_dist_info()
+    settings = loader_settings(Section.of(cfg), split)
+    batch_size, workers = settings.pop("samples_per_gpu"), settings.pop("workers_per_gpu")
+    shuffle, by_class = settings.pop("shuffle"), settings.pop("class_aware_sampler", None)
+    if by_class is not None:
+        sampler = ClassAwareSampler(dataset, batch_size, world_size, rank, **by_class)
+    elif shuffle:
+        sampler = DistributedGroupSampler(dataset, batch_size, world_size, rank)
+    else:
+        sampler = DistributedSampler(dataset, world_size, rank, shuffle=False)
+    if workers == 0:  # torch refuses these without workers.
+        settings.update(persistent_workers=False, prefetch_factor=None)
+    elif (method := cfg.get("mp_start_method", "fork")) in multiprocessing.get_all_start_methods():
+        settings.setdefault("multiprocessing_context", method)
+    return Loader(
+        dataset,
+        seed=settings.pop("seed", cfg.get("seed") or 0),
+        rank=rank,
+        batch_size=batch_size,
+        sampler=sampler,
+        num_workers=workers,
+        collate_fn=partial(collate, samples_per_gpu=batch_size),
+        **settings,
+    )

@@ -1,0 +1,81 @@
+"""Build a detector, and put it on its device."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from mmcv import Config
+from mmcv.parallel import MODULE_WRAPPERS, DataContainer
+from mmdet.models import build_detector
+from mmdet.utils import rfnext_init_model
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from odet.config.load import copy_config
+
+
+def build_model(cfg: Config, *, for_training: bool) -> nn.Module:
+    """For training, with its initial weights; otherwise bare, for a checkpoint to fill."""
+    cfg = copy_config(cfg)  # Detectors write into the settings that they are given.
+    model = build_detector(cfg.model, train_cfg=cfg.get("train_cfg"), test_cfg=cfg.get("test_cfg"))
+    if for_training:
+        model.init_weights()
+    rfnext_init_model(model, cfg)
+    return model
+
+
+@MODULE_WRAPPERS.register_module()
+class OnDevice(nn.Module):
+    """What `runner.model` is: it unpacks batches onto the device, and keeps ranks in step.
+
+    MMCV's wrappers choose the GPU whenever there is one, and cannot train on several CPU ranks.
+    """
+
+    def __init__(self, module: nn.Module, device: torch.device) -> None:
+        super().__init__()
+        self.module: Any = module.to(device)
+        self.output_device = device
+        self.device_ids = [device.index] if device.type == "cuda" else []
+        self._synchronised_step: Callable[..., Any] | None = None
+
+    def synchronise_gradients(self, *, find_unused_parameters: bool) -> None:
+        ddp = DistributedDataParallel(
+            _TrainStep(self.module),
+            broadcast_buffers=False,
+            find_unused_parameters=find_unused_parameters,
+        )
+        # The method, not the module: a child module would list every weight twice.
+        self._synchronised_step = ddp.__call__
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*self._unpack(args), **self._unpack(kwargs))
+
+    def train_step(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        step = self._synchronised_step or self.module.train_step
+        return step(self._unpack(batch), *args, **kwargs)
+
+    def val_step(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        return self.module.val_step(self._unpack(batch), *args, **kwargs)
+
+    def _unpack(self, value: Any) -> Any:
+        if isinstance(value, DataContainer):
+            (chunk,) = value.data  # One chunk a device.
+            return chunk if value.cpu_only else self._unpack(chunk)
+        if isinstance(value, torch.Tensor):
+            return value.to(self.output_device, non_blocking=True).contiguous()
+        if isinstance(value, dict):
+            return {key: self._unpack(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return type(value)(map(self._unpack, value))
+        return value
+
+
+class _TrainStep(nn.Module):
+    """DistributedDataParallel knows only `forward`."""
+
+    def __init__(self, detector: nn.Module) -> None:
+        super().__init__()
+        self.detector: Any = detector
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.detector.train_step(*args, **kwargs)

@@ -1,0 +1,265 @@
+"""MMCV's runners, made to save whole checkpoints and to resume exactly.
+
+The loops stay MMCV's, or those of the user's own runner class. Everything here happens around
+their calls to hooks.
+"""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from mmcv.runner import HOOKS, BaseRunner, EpochBasedRunner, IterBasedRunner
+from mmcv.runner.checkpoint import get_state_dict, weights_to_cpu
+
+from odet.engine import state
+from odet.engine.checkpoints import (
+    FORMAT_VERSION,
+    Checkpoint,
+    Progress,
+    load_weights,
+    portable,
+    write_checkpoint,
+)
+from odet.engine.hooks import EngineHook
+from odet.engine.loader import Loader
+from odet.engine.seeding import derive_seed, seed_everything
+from odet.findings import OdetError, some_of
+from odet.flags import on_odps
+
+# After evaluation (70), so that a checkpoint knows its own score, and before the loggers (90).
+CHECKPOINT_PRIORITY = 80
+
+_SEEDED_STAGES = ("before_train_epoch", "before_train_iter", "after_train_epoch")
+
+
+class Runner(BaseRunner):
+    """What the epoch-based and the iteration-based runner share."""
+
+    by_epoch: bool
+    checkpoint_hook: Any = None
+    resumed_from: str | None = None
+
+    _epoch: int
+    _iter: int
+    _inner_iter: int
+    _stage = ""
+    _resuming: Checkpoint | None = None
+
+    def prepare(
+        self,
+        loaders: dict[str, Loader],
+        workflow: list[tuple[str, int]],
+        seed: int,
+        settings: dict[str, str],
+    ) -> None:
+        """Take what MMCV's constructor has no arguments for. `loaders` is keyed by phase."""
+        self.train_loader = loaders["train"]
+        self._loaders, self._workflow, self._seed = loaders, workflow, seed
+        self._settings = settings
+        self._attributes = state.ModuleAttributes(self.model.module)
+
+    def run_workflow(self) -> None:
+        try:
+            self.run([self._loaders[phase] for phase, _ in self._workflow], self._workflow)
+        finally:
+            for loader in self._loaders.values():
+                loader.close()
+
+    @property
+    def progress(self) -> Progress:
+        raise NotImplementedError
+
+    def _set_progress(self, progress: Progress, steps_per_epoch: int | None) -> None:
+        """Move the clock to a checkpoint's, whose epochs may have had another length."""
+        raise NotImplementedError
+
+    def call_hook(self, stage: str) -> None:
+        self._stage = stage
+        if stage in _SEEDED_STAGES:
+            seed_everything(derive_seed(self._seed, stage, self.epoch, self.iter))
+        super().call_hook(stage)
+        if self._resuming is not None:
+            # An EMA hook makes its buffers in `before_run` and swaps them as an epoch starts. The
+            # saved weights go in after whichever of these the saved run had been through.
+            inside_epoch = self._resuming.progress.step_in_epoch is not None and self.by_epoch
+            if stage == ("before_train_epoch" if inside_epoch else "before_run"):
+                self._finish_resume(self._resuming)
+
+    def notify(self, moment: str, *details: Any) -> None:
+        """Call a method of `EngineHook` on the hooks of that kind."""
+        for hook in self.hooks:
+            if isinstance(hook, EngineHook):
+                getattr(hook, moment)(self, *details)
+
+    def register_checkpoint_hook(self, checkpoint_config: dict[str, Any] | None) -> None:
+        if checkpoint_config is not None:
+            self.checkpoint_hook = HOOKS.build({"type": "CheckpointHook", **checkpoint_config})
+            self.register_hook(self.checkpoint_hook, CHECKPOINT_PRIORITY)
+
+    def save_checkpoint(
+        self,
+        out_dir: str,
+        filename_tmpl: str | None = None,
+        save_optimizer: bool = True,
+        meta: dict[str, Any] | None = None,
+        create_symlink: bool = True,
+    ) -> None:
+        self.notify("before_save")
+        if self.by_epoch and not self._stage.endswith("_iter"):
+            path = Path(out_dir, (filename_tmpl or "epoch_{}.pth").format(self.epoch + 1))
+        else:
+            path = Path(out_dir, (filename_tmpl or "iter_{}.pth").format(self.iter + 1))
+        clock = {"epoch": self.epoch + 1, "iter": self.progress.iter, "time": time.asctime()}
+        meta = {**(meta or {}), **self.meta, **clock, "odet": self._state(save_optimizer)}
+        content = {
+            "meta": portable(meta, "runner.meta"),
+            "state_dict": weights_to_cpu(get_state_dict(self.model)),
+        }
+        if save_optimizer:
+            content["optimizer"] = portable(self._optimizer_state(), "optimizer")
+        write_checkpoint(content, path)
+        if create_symlink and not on_odps():
+            with suppress(OSError):  # Not every file system has links, and nothing needs this one.
+                path.with_name("latest.pth").unlink(missing_ok=True)
+                path.with_name("latest.pth").symlink_to(path.name)
+        self.notify("after_save", path, save_optimizer)
+
+    def _optimizer_state(self) -> dict[str, Any]:
+        if isinstance(self.optimizer, dict):
+            return {name: optimizer.state_dict() for name, optimizer in self.optimizer.items()}
+        return self.optimizer.state_dict()
+
+    def _state(self, with_gradients: bool) -> dict[str, Any]:
+        progress = self.progress
+        gradients = state.pending_gradients(self.model.module, self.hooks, progress.iter)
+        return {
+            "version": FORMAT_VERSION,
+            "progress": asdict(progress),
+            "steps_per_epoch": len(self.train_loader),
+            "settings": self._settings,
+            "attributes": self._attributes.changed(),
+            "hooks": {name: hook.state_dict() for name, hook in state.stateful_hooks(self.hooks)},
+            "gradients": gradients if with_gradients else {},
+        }
+
+    def resume(
+        self, checkpoint: str, resume_optimizer: bool = True, map_location: Any = None
+    ) -> None:
+        """Restore what hooks read in `before_run`; `call_hook` does the rest.
+
+        `map_location` is MMCV's, and not needed: each tensor is copied to where its owner is.
+        """
+        if self.resumed_from is not None:
+            return  # An EMA hook's own `resume_from` must not undo the run's.
+        saved = Checkpoint.read(checkpoint)
+        self._set_progress(saved.progress, saved.state.get("steps_per_epoch"))
+        if unfilled := load_weights(self.model.module, saved.weights):
+            raise OdetError(
+                f"It has no fitting weights for {some_of(unfilled)}.",
+                code="cannot-resume",
+                where=checkpoint,
+                remedy="To start another model from these weights, name the file in load_from.",
+            )
+        if resume_optimizer:
+            self._restore_optimizers(saved)
+        for key in saved.meta.keys() - self.meta.keys() - {"odet", "epoch", "iter", "time"}:
+            self.meta[key] = saved.meta[key]
+        self.resumed_from, self._resuming = checkpoint, saved
+
+    def _restore_optimizers(self, saved: Checkpoint) -> None:
+        stored = saved.content.get("optimizer")
+        if stored is None:
+            self.logger.warning("%s has no optimizer state, which starts afresh.", saved.name)
+        elif isinstance(self.optimizer, dict):
+            for name, optimizer in self.optimizer.items():
+                state.restore_optimizer(optimizer, stored[name])
+        else:
+            state.restore_optimizer(self.optimizer, stored)
+
+    def _finish_resume(self, saved: Checkpoint) -> None:
+        self._resuming = None
+        load_weights(self.model.module, saved.weights)
+        self._attributes.restore(saved.state.get("attributes", {}))
+        state.restore_gradients(self.model.module, saved.state.get("gradients", {}))
+        for name, hook in state.stateful_hooks(self.hooks):
+            if name in saved.state.get("hooks", {}):
+                hook.load_state_dict(saved.state["hooks"][name])
+        self.logger.info("Resumed from %s at epoch %d, step %d.", saved.name, self.epoch, self.iter)
+        self.notify("after_resume")
+
+    @contextmanager
+    def at_end_of_last(self, *, epoch: bool) -> Iterator[None]:
+        """Turn the clock back to the end of the last epoch or step, as hooks saw it then."""
+        now = self._stage, self._epoch, self._iter, self._inner_iter
+        if epoch:
+            self._stage, self._epoch = "after_train_epoch", self.epoch - 1
+        else:
+            self._stage, self._iter = "after_train_iter", self.iter - 1
+        try:
+            yield
+        finally:
+            self._stage, self._epoch, self._iter, self._inner_iter = now
+
+
+class EpochRunner(Runner, EpochBasedRunner):
+    by_epoch = True
+
+    _skipped_steps = 0
+    """How much of this epoch was done before a resume."""
+
+    @property
+    def progress(self) -> Progress:
+        if self._stage == "after_train_epoch":
+            return Progress(self.iter, self.epoch + 1, None)
+        if self._stage == "before_train_epoch":
+            return Progress(self.iter, self.epoch, self._skipped_steps)
+        if self._stage.endswith("_train_iter"):
+            done = self._stage == "after_train_iter"
+            return Progress(self.iter + done, self.epoch, self.inner_iter + done)
+        return Progress(self.iter, self.epoch, None)
+
+    def _set_progress(self, progress: Progress, steps_per_epoch: int | None) -> None:
+        steps = len(self.train_loader)
+        self._skipped_steps = (progress.step_in_epoch or 0) * steps // (steps_per_epoch or steps)
+        self._epoch = progress.epoch
+        self._iter = progress.epoch * steps + self._skipped_steps
+        self._inner_iter = max(self._skipped_steps - 1, 0)
+
+    def call_hook(self, stage: str) -> None:
+        steps = len(self.train_loader)
+        if stage == "before_train_epoch":
+            first = self.epoch * steps
+            self.train_loader.seek(range(first + self._skipped_steps, first + steps))
+        elif stage == "before_train_iter":
+            self._inner_iter += self._skipped_steps  # MMCV's loop counts from 0.
+        elif stage == "after_train_epoch":
+            self._skipped_steps = 0
+        super().call_hook(stage)
+
+
+class IterRunner(Runner, IterBasedRunner):
+    by_epoch = False
+
+    @property
+    def progress(self) -> Progress:
+        return Progress(self.iter + (self._stage == "after_train_iter"), 0, None)
+
+    def _set_progress(self, progress: Progress, steps_per_epoch: int | None) -> None:
+        self._iter = self._inner_iter = progress.iter
+
+    def call_hook(self, stage: str) -> None:
+        if stage == "before_run":
+            self.train_loader.seek(range(self.iter, sys.maxsize))
+        super().call_hook(stage)
+
+
+def runner_class(configured: type) -> type[Runner]:
+    """Our runner for a configured one. A user's subclass keeps its methods, on top of ours."""
+    ours = IterRunner if issubclass(configured, IterBasedRunner) else EpochRunner
+    if issubclass(ours, configured):
+        return ours
+    return type(configured.__name__, (configured, ours), {})

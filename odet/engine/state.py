@@ -1,0 +1,97 @@
+"""The state of a run that lies outside the model's `state_dict`."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from mmcv.runner import Hook
+from torch import nn
+from torch.optim import Optimizer
+
+# These describe the process that the model is in, not how far it has trained.
+_NOT_STATE = ("training", "fp16_enabled")
+
+
+class ModuleAttributes:
+    """The plain attributes that training changes, such as YOLOX's current input size.
+
+    Found by comparing with the model as it was built, so users' own modules are covered too.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._as_built = self._current()
+
+    def changed(self) -> dict[str, Any]:
+        return {
+            key: value
+            for key, value in self._current().items()
+            if key not in self._as_built or self._as_built[key] != value
+        }
+
+    def restore(self, changed: dict[str, Any]) -> None:
+        owners = dict(self._model.named_modules()) | dict(self._model.named_parameters())
+        for key, value in changed.items():
+            owner, _, name = key.rpartition(".")
+            if owner in owners:
+                setattr(owners[owner], name, value)
+
+    def _current(self) -> dict[str, Any]:
+        attributes = {
+            f"{owner}.{name}": value
+            for owner, module in self._model.named_modules()
+            for name, value in vars(module).items()
+            if name not in _NOT_STATE and _is_plain(value)
+        }
+        for name, parameter in self._model.named_parameters():
+            attributes[f"{name}.requires_grad"] = parameter.requires_grad
+        return attributes
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) is tuple:
+        return all(map(_is_plain, value))
+    return isinstance(value, bool | int | float | str)
+
+
+def stateful_hooks(hooks: Sequence[Hook]) -> Iterator[tuple[str, Any]]:
+    """The hooks with `state_dict` and `load_state_dict`, each under a name that survives resume."""
+    seen: Counter[str] = Counter()
+    for hook in hooks:
+        if hasattr(hook, "state_dict") and hasattr(hook, "load_state_dict"):
+            kind = type(hook).__name__
+            yield f"{kind}.{seen[kind]}", hook
+            seen[kind] += 1
+
+
+def pending_gradients(model: nn.Module, hooks: Sequence[Hook], steps: int) -> dict[str, Any]:
+    """What gradient accumulation has gathered after `steps` steps and not yet applied."""
+    if not any(steps % getattr(hook, "cumulative_iters", 1) for hook in hooks):
+        return {}
+    return {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+
+
+def restore_gradients(model: nn.Module, gradients: dict[str, torch.Tensor]) -> None:
+    for name, parameter in model.named_parameters():
+        if name in gradients:
+            parameter.grad = gradients[name].to(parameter.device, copy=True)
+
+
+def restore_optimizer(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    """Load the optimizer's state. A rate or other setting that the config changed stays changed."""
+    groups = []
+    for configured, stored in zip(optimizer.param_groups, saved["param_groups"], strict=True):
+        group = dict(stored)
+        for name, value in configured.items():
+            # Schedule hooks keep what the config gave them under `initial_<name>`.
+            if name != "params" and stored.get(f"initial_{name}", stored.get(name)) != value:
+                group[name] = value
+                group.pop(f"initial_{name}", None)
+        groups.append(group)
+    # Copies, because torch would keep tensors that are mapped from the checkpoint's file.
+    state = {
+        index: {k: v.clone() if isinstance(v, torch.Tensor) else v for k, v in entry.items()}
+        for index, entry in saved["state"].items()
+    }
+    optimizer.load_state_dict({"state": state, "param_groups": groups})

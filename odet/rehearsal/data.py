@@ -1,0 +1,87 @@
+"""Choose the data to rehearse on: the real splits, validation alone, or stand-ins."""
+
+from pathlib import Path
+
+from mmcv import Config
+from mmdet.datasets import DATASETS
+
+from odet.checks.data import check_class_order, list_paths, require_pictures
+from odet.config.components import component_class
+from odet.config.sections import Section
+from odet.config.splits import locations, missing_paths, sources
+from odet.debug.effects import train_with_val_dataset, validation_partner
+from odet.engine.datasets import build_training_split, used_splits
+from odet.engine.loader import build_loader
+from odet.findings import Finding, OdetError
+from odet.flags import set_default
+from odet.rehearsal.report import Report
+from odet.rehearsal.standins import use_standins
+
+# Stands in for the training split's size where that split is not on this machine.
+ASSUMED_STEPS_PER_EPOCH = 1000
+
+
+def choose_data(cfg: Config, root: Section, scratch: Path, world_size: int, report: Report) -> int:
+    """Point the config at data that is here, and return the real run's steps in an epoch."""
+    absent_train, absent_val = missing_paths(root, "train"), missing_paths(root, "val")
+    val_can_train = not absent_val and _val_has_all_that_training_reads(root)
+    if not absent_train:
+        if absent_val and "val" in used_splits(cfg):
+            raise OdetError(
+                f"The training data is here, but not the validation data: {list_paths(absent_val)}.",
+                code="missing-data",
+                where=next(iter(absent_val)),
+                remedy="Put it there or correct the path; or train with --no-validate.",
+            )
+        if not val_can_train:
+            set_default("TRAIN_WITH_VAL_DATASET", False)
+        return _study_training_split(cfg, world_size, report)
+
+    if val_can_train:
+        train_with_val_dataset(root)
+        substitute = "the validation data"
+    else:
+        for split in ("train", "val") if absent_val else ("train",):
+            use_standins(root, split, scratch)
+        set_default("TRAIN_WITH_VAL_DATASET", bool(absent_val))
+        substitute = "generated stand-ins"
+    report.findings.append(
+        Finding(
+            "missing-data",
+            "warning",
+            next(iter(absent_train)),
+            f"Rehearsed on {substitute}. Not on this machine: {list_paths(absent_train | absent_val)}.",
+            "Make sure that the real run will find the data, or rehearse where it is.",
+        )
+    )
+    report.untested.append(
+        f"the training data: not here, so an epoch was taken to be {ASSUMED_STEPS_PER_EPOCH} steps"
+    )
+    return ASSUMED_STEPS_PER_EPOCH
+
+
+def _val_has_all_that_training_reads(root: Section) -> bool:
+    validation = sources(root, "val")
+    return bool(validation) and all(
+        _can_read(source, validation_partner(source, validation))
+        for source in sources(root, "train")
+    )
+
+
+def _can_read(source: Section, partner: Section) -> bool:
+    """Whether the two share a format, and the partner has each kind of file, such as stuff maps."""
+    kinds = {name for name in locations(source) if name.endswith(("_file", "_prefix"))}
+    classes = (component_class(part.values, DATASETS) for part in (source, partner))
+    same_format = len({getattr(cls, "load_annotations", None) for cls in classes}) == 1
+    return same_format and kinds <= locations(partner).keys()
+
+
+def _study_training_split(cfg: Config, world_size: int, report: Report) -> int:
+    """Open the split as the real run will, which the debug flags would otherwise hide."""
+    dataset = build_training_split(cfg)
+    require_pictures(dataset, "train")
+    report.findings += check_class_order(dataset)
+    for index in {0, len(dataset) - 1}:
+        dataset[index]
+    report.untested.append("most pictures and annotations: only a few were opened")
+    return len(build_loader(cfg, "train", dataset, ranks=(0, world_size)))

@@ -1,0 +1,48 @@
+"""A rehearsal from the config's name to the report. Whatever goes wrong becomes a finding."""
+
+from odet.checks.crashes import diagnose
+from odet.config.load import ConfigSource, config_name, load, preflight
+from odet.config.settings import DEBUG_FOLDER
+from odet.findings import UsageError
+from odet.rehearsal.report import Report
+from odet.rehearsal.stages import StageClock
+from odet.rehearsal.summary import show_report
+from odet.reporting.debugger import post_mortem
+from odet.reporting.terminal import say
+from odet.runs.entry import run_environment
+from odet.runs.files import make_writable_folder, write_json
+from odet.runs.options import Options
+
+
+@run_environment()
+def run_rehearsal(source: ConfigSource, options: Options) -> Report:
+    report = Report(strict=options.strict)
+    clock = StageClock(report.stages)
+    name, cfg = config_name(source), None
+    run_folder = options.run_folder(name)
+    say(f"Rehearsing {name}.", "bold")
+    try:
+        preflight(source)
+        from odet.rehearsal.performance import Performance  # Needs what `preflight` imports.
+
+        clock.enter("config")
+        loaded = load(source, options.overrides)
+        cfg, report.findings = loaded.cfg, loaded.findings
+        run_folder = options.run_folder(name, cfg.get("work_dir"))
+        make_writable_folder(run_folder / DEBUG_FOLDER)
+        Performance(cfg, options, report, clock).run(run_folder)
+    except UsageError:
+        raise
+    except Exception as error:
+        clock.fail()
+        report.findings.append(diagnose(error, cfg))
+        report.untested.append("all that comes after the fault")
+        if options.pdb:
+            post_mortem(error)
+    clock.stop()
+
+    file = run_folder / DEBUG_FOLDER / "report.json"
+    make_writable_folder(file.parent)
+    write_json(file, report.to_dict())
+    show_report(report, file)
+    return report

@@ -1,0 +1,27 @@
+"""What no rehearsal of this config, on this device, can show."""
+
+import torch
+
+from odet.config.sections import Section
+from odet.rehearsal.plan import Plan
+
+
+def limits_of(root: Section, plan: Plan, device: torch.device) -> list[str]:
+    """Read from the config after the rehearsal's changes, and from the record of them."""
+    changed = {change.key.rpartition(".")[2] for change in root.changes}
+    types = [str(change.before) for change in root.changes if change.key.endswith(".type")]
+    skipped = plan.total_steps - len(plan.steps)
+    between = ", and all epochs but the first and last" if (plan.epochs or 0) > 2 else ""
+    conditional = {
+        "fp16: needs a GPU": "fp16" in changed or any("Fp16" in kind for kind in types),
+        "SyncBN: needs several GPUs": any("Sync" in kind for kind in types),
+        "GPU operators: needs a GPU": device.type == "cpu",
+        "pictures at full size in the model": "img_scale" in changed,
+        "evaluation: switched off": root.get("no_validate"),
+        f"{skipped} of the run's {plan.total_steps} steps{between}": skipped,
+    }
+    return [
+        *(limit for limit, applies in conditional.items() if applies),
+        "GPU memory and speed, and training on several devices",
+        "accuracy, and late divergence",
+    ]

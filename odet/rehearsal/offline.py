@@ -1,0 +1,93 @@
+"""Keep a rehearsal off the network: no downloads, and no loggers that talk to a service."""
+
+from mmcv.runner import HOOKS, LoggerHook, TensorboardLoggerHook, TextLoggerHook
+
+from odet.compat.checkpoints import NotDownloadedError
+from odet.config.components import component_class
+from odet.config.sections import Section
+from odet.config.settings import resume_source
+from odet.engine.checkpoints import Checkpoint
+from odet.findings import Finding, OdetError
+from odet.rehearsal.report import Report
+
+_WEIGHTS_SETTINGS = ("checkpoint", "ckpt", "pretrained")
+
+
+def skip_absent_weights(root: Section, report: Report) -> None:
+    """Open each checkpoint that the config names, and take out those that are not here."""
+    if resumed := resume_source(root):
+        # The rehearsal starts at step 0 all the same, to see the whole schedule.
+        for section in [root, *root.sections("custom_hooks")]:
+            section.drop("resume_from")
+        if _is_here(resumed, "resume_from", report):
+            root.set("load_from", resumed)
+            report.untested.append(f"going on from {resumed}: only its weights were used")
+    if root.get("load_from") and not _is_here(root.get("load_from"), "load_from", report):
+        root.drop("load_from")
+
+    for part in list(root.walk("model")):
+        for init in part.sections("init_cfg"):
+            name = init.get("checkpoint")
+            if name and not _is_here(name, init.key_of("checkpoint"), report):
+                _drop_initialiser(part, init)
+        if ".init_cfg" in part.key:
+            continue
+        for setting, name in list(part.values.items()):
+            if not (isinstance(setting, str) and setting.endswith(_WEIGHTS_SETTINGS)):
+                continue
+            if name is True:  # A library such as timm would fetch its own.
+                part.set(setting, False)
+                report.untested.append(f"the weights of {part.key}: a rehearsal downloads none")
+            elif (
+                name and isinstance(name, str) and not _is_here(name, part.key_of(setting), report)
+            ):
+                part.set(setting, None)
+
+
+def _drop_initialiser(part: Section, init: Section) -> None:
+    entries = part.get("init_cfg")
+    others = [e for e in entries if e is not init.values] if isinstance(entries, list) else None
+    part.set("init_cfg", others or None)
+
+
+def _is_here(name: str, key: str, report: Report) -> bool:
+    try:
+        Checkpoint.read(name)
+    except NotDownloadedError:
+        report.untested.append(f"the weights {name}: not cached, and a rehearsal downloads none")
+        return False
+    except KeyError:
+        raise OdetError(
+            f"MMCV knows no weights named {name}.",
+            code="missing-checkpoint",
+            where=key,
+            remedy="Correct the name, or give a path, a URL or hf://OWNER/REPOSITORY.",
+        ) from None
+    except OdetError as error:
+        if error.finding.code != "missing-checkpoint" or "://" in name:
+            raise
+        message = f"{name} is not on this machine, so the rehearsal went on without it."
+        remedy = "Make sure that the real run will find it."
+        report.findings.append(Finding("missing-checkpoint", "warning", key, message, remedy))
+        return False
+    return True
+
+
+def skip_service_loggers(root: Section, report: Report) -> None:
+    owners = [(root, "custom_hooks"), *((log, "hooks") for log in root.sections("log_config"))]
+    for owner, name in owners:
+        hooks = owner.sections(name)
+        if remote := [hook for hook in hooks if _talks_to_service(hook)]:
+            owner.set(name, [hook.values for hook in hooks if hook not in remote])
+            report.untested += [f"{hook.get('type')}: it talks to a service" for hook in remote]
+
+
+def _talks_to_service(hook: Section) -> bool:
+    """All of MMCV's loggers do but two, and so does whatever derives from them."""
+    cls = component_class(hook.values, HOOKS) or object
+    return any(
+        base.__module__.startswith("mmcv.")
+        and issubclass(base, LoggerHook)
+        and base not in (LoggerHook, TextLoggerHook, TensorboardLoggerHook)
+        for base in cls.__mro__
+    )

@@ -1,0 +1,182 @@
+"""Take a config through the stages of a rehearsal."""
+
+import gc
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from mmcv import Config
+
+from odet.checks.config import require_trainable
+from odet.checks.crashes import diagnose
+from odet.checks.data import require_pictures
+from odet.cluster.devices import choose_device
+from odet.compat.checkpoints import loading_policy
+from odet.compat.norms import norms_restored
+from odet.config.sections import Section, net_changes
+from odet.config.settings import DEBUG_FOLDER, scale_learning_rate
+from odet.debug.confine import confine_outputs
+from odet.debug.effects import apply_flags, set_debug_defaults
+from odet.engine.build import build_optimizer_hook, build_runner
+from odet.engine.datasets import Datasets, build_datasets, used_splits
+from odet.engine.runner import Runner
+from odet.engine.seeding import backend_settings, draw_seed
+from odet.findings import Finding, OdetError, UsageError
+from odet.flags import on_odps
+from odet.rehearsal import shrink
+from odet.rehearsal.data import choose_data
+from odet.rehearsal.hooks import Paused, Tour, Witness
+from odet.rehearsal.limits import limits_of
+from odet.rehearsal.offline import skip_absent_weights, skip_service_loggers
+from odet.rehearsal.plan import Plan, make_plan
+from odet.rehearsal.report import Report
+from odet.rehearsal.stages import StageClock
+from odet.reporting.debugger import load_in_main_process
+from odet.reporting.log import log_traceback, logging_to
+from odet.runs.folder import RunFolder
+from odet.runs.options import Options
+
+LOG_FILE = "rehearsal.log"
+
+
+class Performance:
+    """One rehearsal of `cfg`, which it changes. A fault that ends it is raised."""
+
+    def __init__(self, cfg: Config, options: Options, report: Report, clock: StageClock) -> None:
+        self._cfg, self._root = cfg, Section.of(cfg)
+        self._options, self._report, self._clock = options, report, clock
+        self._device = choose_device(options.device)
+        self._saved: set[Path] = set()
+
+    def run(self, run_folder: Path) -> None:
+        folder = run_folder / DEBUG_FOLDER
+        os.environ["DRY_RUN"] = "True"  # todd passes this to `eval`.
+        (folder / LOG_FILE).unlink(missing_ok=True)
+        with (
+            logging_to(folder / LOG_FILE, self._cfg.get("log_level", "INFO")),
+            norms_restored(),
+            loading_policy(trust=self._options.trust_checkpoint, download=False),
+            backend_settings(self._cfg),
+            tempfile.TemporaryDirectory(prefix="standins-", dir=folder) as scratch,
+            self._without_leftovers(folder) as work_dir,
+        ):
+            try:
+                self._check_config(run_folder)
+                plan, data = self._prepare(Path(scratch), work_dir)
+                self._report.untested += limits_of(self._root, plan, self._device)
+                self._train(plan, data)
+            finally:
+                self._report.changes = net_changes(self._root.changes)
+
+    def _check_config(self, run_folder: Path) -> None:
+        """All that the debug flags would hide, on the config as written."""
+        cfg, root = self._cfg, self._root
+        require_trainable(root, used_splits(cfg))
+        scale_learning_rate(root, self._options.world_size or 1)
+        build_optimizer_hook(cfg)  # On a CPU, the fp16 settings get no other look.
+        try:
+            RunFolder(run_folder, root).require_room(overwrite=self._options.overwrite)
+        except UsageError:
+            raise
+        except OdetError as refusal:
+            self._report.findings.append(replace(refusal.finding, severity="note"))
+        if not (root.sections("checkpoint_config") or root.get("evaluation", {}).get("save_best")):
+            message = "The real run would save no weights."
+            remedy = "Set checkpoint_config = dict(interval=1)."
+            self._report.findings.append(
+                Finding("no-checkpoints", "warning", "checkpoint_config", message, remedy)
+            )
+
+    def _prepare(self, scratch: Path, work_dir: Path) -> tuple[Plan, Datasets]:
+        cfg, root = self._cfg, self._root
+        self._clock.enter("data")
+        if cfg.get("seed") is None:
+            cfg.seed = draw_seed()
+        steps = choose_data(cfg, root, scratch, self._options.world_size or 1, self._report)
+        plan = make_plan(root, steps)
+
+        set_debug_defaults(debug=True, on_gpu=self._device.type == "cuda")
+        apply_flags(root)
+        shrink.shrink_pictures(root)
+        shrink.use_one_worker(root)
+        shrink.keep_weak_detections(root)
+        skip_service_loggers(root, self._report)
+        confine_outputs(root, work_dir)
+        if self._options.pdb:
+            load_in_main_process(root)
+        data = build_datasets(cfg)
+        require_pictures(data.train, "train")
+        require_pictures(data.val, "val")
+
+        self._clock.enter("build")
+        skip_absent_weights(root, self._report)
+        return plan, data
+
+    def _train(self, plan: Plan, data: Datasets) -> None:
+        try:
+            self._run_from_start(plan, data, pauses=True)
+        except Paused as pause:
+            checkpoint = pause.checkpoint
+        else:
+            self._report.untested.append("resuming: the runner saves checkpoints in its own way")
+            return
+        gc.collect()  # The first runner, or two models would be in memory at once.
+        self._clock.enter("resume")
+        runner = self._runner(plan, data, pauses=False)
+        runner.resume(str(checkpoint))
+        try:
+            runner.run_workflow()
+        except Exception as error:
+            if self._clock.current != "train":
+                raise
+            self._blame_resume_if_sound_without(error, plan)
+
+    def _blame_resume_if_sound_without(self, error: Exception, plan: Plan) -> None:
+        """A hook may rely on what it saw in the first epoch, which only a resumed run lacks."""
+        log_traceback()
+        self._run_from_start(plan, build_datasets(self._cfg), pauses=False)
+        self._clock.fail("resume")
+        crash = diagnose(error, self._cfg)
+        self._report.findings.append(
+            replace(
+                crash,
+                code="resume-crash",
+                severity="error" if on_odps() or self._cfg.get("auto_resume") else "warning",
+                message=f"An unbroken run works, but a resumed one crashes.\n{crash.message}",
+                remedy="Give the hook state_dict() and load_state_dict(state) methods.",
+            )
+        )
+
+    def _run_from_start(self, plan: Plan, data: Datasets, *, pauses: bool) -> None:
+        runner = self._runner(plan, data, pauses=pauses)
+        runner.logger.info("%s\n%s", runner.meta["env_info"], runner.meta["config"])
+        if self._cfg.get("load_from"):
+            runner.load_checkpoint(self._cfg.load_from)
+        self._clock.enter("train")
+        runner.run_workflow()
+
+    def _runner(self, plan: Plan, data: Datasets, *, pauses: bool) -> Runner:
+        runner = build_runner(self._cfg, data, self._device)
+        runner.timestamp = Path(LOG_FILE).stem
+        runner.train_loader.steps_per_epoch = plan.steps_per_epoch
+        runner.register_hook(Witness(plan, self._clock, self._saved, pauses=pauses), "LOWEST")
+        runner.register_hook(tour := Tour(plan), "HIGHEST")
+        runner.hooks.sort(key=lambda hook: hook is not tour)  # Even before the user's HIGHEST.
+        return runner
+
+    @contextmanager
+    def _without_leftovers(self, folder: Path) -> Iterator[Path]:
+        """The runner's work folder, from which the rehearsal's checkpoints go in the end."""
+        if any(folder.glob("*.pth")):  # They are a run's with debug flags, and must stay.
+            folder /= "rehearsal"
+        earlier = set(folder.rglob("*.pth"))
+        (folder / f"{LOG_FILE}.json").unlink(missing_ok=True)
+        try:
+            yield folder
+        finally:
+            inside = {file for file in self._saved if file.is_relative_to(folder.absolute())}
+            for file in (set(folder.rglob("*.pth")) - earlier) | inside:
+                file.unlink(missing_ok=True)

@@ -1,0 +1,50 @@
+"""What a rehearsal found."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from odet.config.sections import Change
+from odet.findings import Finding
+
+FORMAT_VERSION = 1
+STAGES = ("config", "data", "build", "train", "evaluate", "checkpoint", "resume")
+
+
+@dataclass
+class Stage:
+    name: str
+    status: Literal["passed", "failed", "skipped"] = "skipped"
+    seconds: float = 0.0
+
+
+@dataclass
+class Report:
+    """The content of `report.json`."""
+
+    strict: bool = False
+    stages: list[Stage] = field(default_factory=lambda: [Stage(name) for name in STAGES])
+    findings: list[Finding] = field(default_factory=list)
+    changes: list[Change] = field(default_factory=list)
+    untested: list[str] = field(default_factory=list)
+
+    @property
+    def verdict(self) -> Literal["pass", "warn", "fail"]:
+        severities = {finding.severity for finding in self.findings}
+        if "error" in severities or (self.strict and "warning" in severities):
+            return "fail"
+        return "warn" if "warning" in severities else "pass"
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "version": FORMAT_VERSION,
+            "verdict": self.verdict,
+            "stages": [
+                asdict(stage) | {"seconds": round(stage.seconds, 2)} for stage in self.stages
+            ],
+            "findings": [asdict(finding) for finding in self.findings],
+            "changes": [
+                {"key": change.key, "from": change.before, "to": change.after}
+                for change in self.changes
+            ],
+            "untested": self.untested,
+        }

@@ -1,0 +1,63 @@
+"""A rehearsal's report on the terminal."""
+
+from collections import defaultdict
+from pathlib import Path
+
+from rich.table import Table
+from rich.text import Text
+
+from odet.config.sections import Change
+from odet.rehearsal.report import Report
+from odet.reporting.terminal import console, finding_text
+
+_STYLES = {
+    **dict.fromkeys(("passed", "pass"), "green"),
+    **dict.fromkeys(("failed", "fail"), "red"),
+    "warn": "yellow",
+    "skipped": "dim",
+}
+_VALUE_WIDTH = 40
+_SEVERITIES = ("note", "warning", "error")  # The worst goes last, where the eye lands.
+
+
+def show_report(report: Report, file: Path) -> None:
+    stages = Table(box=None, pad_edge=False)
+    stages.add_column("Stage")
+    stages.add_column("Status")
+    stages.add_column("Seconds", justify="right")
+    for stage in report.stages:
+        seconds = "" if stage.status == "skipped" else f"{stage.seconds:.1f}"
+        stages.add_row(stage.name, Text(stage.status, _STYLES[stage.status]), seconds)
+    console.print()
+    console.print(stages)
+    if report.verdict != "fail":  # After a fault these would only bury it; the file has them.
+        _show_list("Changed for the rehearsal", _change_lines(report.changes))
+        _show_list("Not tested", report.untested)
+    for finding in sorted(report.findings, key=lambda f: _SEVERITIES.index(f.severity)):
+        console.print()
+        console.print(finding_text(finding))
+    verdict = (f"Verdict: {report.verdict}", f"bold {_STYLES[report.verdict]}")
+    console.print(Text.assemble("\n", verdict, f"  ({file})"))
+
+
+def _show_list(title: str, lines: list[str]) -> None:
+    console.print(f"\n{title}", style="bold")
+    for line in lines:
+        console.print(f"  {line}")
+
+
+def _change_lines(changes: list[Change]) -> list[str]:
+    """One line for all the changes to settings of one name."""
+    by_name = defaultdict(list)
+    for change in changes:
+        by_name[change.key.rpartition(".")[2]].append(change)
+    lines = []
+    for first, *others in by_name.values():
+        more = f"  (and {len(others)} more)" if others else ""
+        lines.append(f"{first.key}: {_brief(first.before)} -> {_brief(first.after)}{more}")
+    return lines
+
+
+def _brief(value: object) -> str:
+    text = "unset" if value is None else str(value)
+    return text if len(text) <= _VALUE_WIDTH else f"...{text[3 - _VALUE_WIDTH :]}"

@@ -1,0 +1,36 @@
+"""Lines and findings on the terminal. Users' text is never read as markup."""
+
+from rich.console import Console
+from rich.text import Text
+
+from odet.cluster.launchers import rank
+from odet.findings import Finding
+
+SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold blue"}
+
+# Long lines are left to the terminal, so that a path can be copied or searched for whole.
+console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+error_console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+
+
+def say(line: str, style: str | None = None) -> None:
+    """Print a line once for the whole job."""
+    if rank() == 0:
+        console.print(line, style=style)
+
+
+def finding_text(finding: Finding) -> Text:
+    label = (f"{finding.severity} [{finding.code}]", SEVERITY_STYLES[finding.severity])
+    body = "".join(f"\n  {line}" for line in finding.message.splitlines())
+    remedy = f"\n  {finding.remedy}" if finding.remedy else ""
+    return Text.assemble(label, " ", (finding.where, "bold"), body, (remedy, "green"))
+
+
+def show_finding(finding: Finding) -> None:
+    # An error may be one rank's alone.
+    if finding.severity == "error" or rank() == 0:
+        error_console.print(finding_text(finding))
+
+
+def scores_text(scores: dict[str, float]) -> str:
+    return "  ".join(f"{name} {value:.4f}" for name, value in scores.items()) or "no detections"

@@ -1,0 +1,1 @@
+"""Real runs from start to end: training, testing and the run folder."""

@@ -1,0 +1,150 @@
+"""`train_result.json`, by which another program follows a run."""
+
+import json
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from odet.engine.hooks import EngineHook
+from odet.findings import OdetError
+from odet.runs.files import write_json
+
+RESULT_FILE = "train_result.json"
+LABELS_FILE = "label_dict.txt"
+FORMAT_VERSION = 1
+_MODELS_LISTED = 5
+
+
+def read_result(folder: Path) -> dict[str, Any]:
+    """The folder's result, or nothing if it has no readable one."""
+    try:
+        result = json.loads((folder / RESULT_FILE).read_bytes())
+    except (OSError, ValueError):
+        return {}
+    if result.get("version", FORMAT_VERSION) > FORMAT_VERSION:
+        raise OdetError(
+            f"Its format is version {result['version']}; this odet reads {FORMAT_VERSION}.",
+            code="newer-format",
+            where=str(folder / RESULT_FILE),
+            remedy="Upgrade odet.",
+        )
+    return result
+
+
+class ResultHook(EngineHook):
+    """Keeps the file current. Register it on rank 0, after the hooks that save and delete."""
+
+    def __init__(self, folder: Path, name: str, config_file: Path, log_file: Path) -> None:
+        self._folder = folder
+        self._head = {
+            "version": FORMAT_VERSION,
+            "model_name": name,
+            "config": config_file.name,
+            "label_dict": LABELS_FILE,
+            "train_log": log_file.name,
+        }
+        self._metric: str | None = None
+        self._scores: dict[int, float] = {}
+        self._recent: list[dict[str, Any]] = []
+        self._best: dict[str, Any] | None = None
+        self._is_stale = False
+
+    @property
+    def best(self) -> dict[str, Any] | None:
+        return self._best
+
+    def before_run(self, runner: Any) -> None:
+        if runner.resumed_from is not None:
+            earlier = read_result(self._folder)
+            models = earlier.get("models", {})
+            self._metric = earlier.get("metric")
+            self._recent = [
+                model
+                for name, model in models.items()
+                if name != "best" and model["iter"] <= runner.iter
+            ]
+            self._best = models.get("best")
+        self._update(runner)
+
+    def after_resume(self, runner: Any) -> None:
+        messages = runner.meta.get("hook_msgs", {})
+        if "best_ckpt" in messages and self._best is None:  # Brought along from another folder.
+            path = self._relative(Path(messages["best_ckpt"]))
+            self._best = _model(messages["best_score"], None, None, path, path)
+            self._update(runner)
+
+    def after_evaluation(self, runner: Any, scores: dict[str, float]) -> None:
+        if scores:
+            self._metric, score = next(iter(scores.items()))
+            if math.isfinite(score):
+                self._scores[runner.progress.iter] = score
+                for model in self._recent:  # A resumed run may score a checkpoint late.
+                    if model["iter"] == runner.progress.iter:
+                        model["score"] = score
+        self._is_stale = True
+
+    def after_save(self, runner: Any, path: Path, with_optimizer: bool) -> None:
+        progress, file = runner.progress, self._relative(path)
+        model = _model(
+            self._scores.get(progress.iter),
+            runner.epoch + 1 if runner.by_epoch else None,
+            progress.iter,
+            file,
+            file if with_optimizer else None,
+        )
+        if str(path) == runner.meta.get("hook_msgs", {}).get("best_ckpt"):
+            self._best = model
+        else:
+            self._recent = [model, *(old for old in self._recent if old["weights"] != file)]
+        self._is_stale = True
+
+    def after_train_iter(self, runner: Any) -> None:
+        if self._is_stale:
+            self._update(runner)
+
+    def after_train_epoch(self, runner: Any) -> None:
+        self._update(runner)
+
+    def finish(self, runner: Any) -> None:
+        self._update(runner, "finished")
+
+    def fail(self, runner: Any, error: BaseException, message: str) -> None:
+        state = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
+        self._update(runner, state, err_type=type(error).__name__, err_msg=message)
+
+    def _update(self, runner: Any, state: str = "running", **failure: str) -> None:
+        self._is_stale = False
+        self._recent = [model for model in self._recent if self._exists(model)]
+        models = {f"last_{n}": model for n, model in enumerate(self._recent[:_MODELS_LISTED], 1)}
+        if self._best is not None and self._exists(self._best):
+            models["best"] = self._best
+        progress = {
+            "epoch": runner.progress.epoch if runner.by_epoch else None,
+            "max_epochs": runner.max_epochs,
+            "iter": runner.progress.iter,
+            "max_iters": runner.max_iters,
+        }
+        content = {**self._head, "state": state, "done_flag": state == "finished", **failure}
+        content.update(progress=progress, metric=self._metric, models=models)
+        write_json(self._folder / RESULT_FILE, content)
+
+    def _exists(self, model: dict[str, Any]) -> bool:
+        return (self._folder / model["weights"]).is_file()
+
+    def _relative(self, path: Path) -> str:
+        return Path(
+            os.path.relpath(path.parent.resolve() / path.name, self._folder.resolve())
+        ).as_posix()
+
+
+def _model(
+    score: float | None, epoch: int | None, step: int | None, weights: str, optimizer: str | None
+) -> dict[str, Any]:
+    return {
+        "score": score,
+        "epoch": epoch,
+        "iter": step,
+        "weights": weights,
+        "optimizer": optimizer,
+    }

@@ -1,0 +1,48 @@
+"""What every kind of run does on the way in and on the way out."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from mmcv import Config
+
+from odet.cluster.devices import choose_device, from_all_ranks, ranks_joined
+from odet.compat.checkpoints import loading_policy
+from odet.compat.norms import norms_restored
+from odet.config.sections import Section
+from odet.engine.seeding import backend_settings
+from odet.flags import flags_on, set_default
+from odet.reporting.debugger import load_in_main_process
+from odet.reporting.terminal import say
+from odet.runs.options import Options
+
+
+@contextmanager
+def real_session(cfg: Config, options: Options) -> Iterator[torch.device]:
+    """Set the process up for a real run on the yielded device, and put it back afterwards."""
+    device = choose_device(options.device)
+    users_flags = flags_on()
+    reminder = (
+        f"Debug flags are on, so this is not the config as written: {', '.join(users_flags)}."
+    )
+    if device.type == "cpu":
+        set_default("CPU", True)
+    if options.pdb:
+        load_in_main_process(Section.of(cfg))
+    with (
+        norms_restored(),
+        loading_policy(trust=options.trust_checkpoint),
+        backend_settings(cfg),
+        ranks_joined(device, cfg.get("dist_params", {})),
+    ):
+        if users_flags:
+            say(reminder, "bold yellow")
+        yield device
+        if users_flags:
+            say(reminder, "bold yellow")
+
+
+def timestamp() -> str:
+    """Now, as MMDetection writes it in file names. The same on all ranks."""
+    return from_all_ranks(time.strftime("%Y%m%d_%H%M%S"))[0]

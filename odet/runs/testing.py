@@ -1,0 +1,159 @@
+"""Score, save or draw a trained detector's results on the test split."""
+
+import math
+import pickle
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from mmcv import Config
+from mmcv.cnn import fuse_conv_bn
+from mmcv.runner import wrap_fp16_model
+from mmdet.utils import get_root_logger
+
+from odet.checks.config import require_sections
+from odet.checks.data import require_data, require_pictures
+from odet.cluster.launchers import rank
+from odet.config.load import Loaded
+from odet.config.sections import Section
+from odet.debug.effects import apply_flags
+from odet.engine.checkpoints import Checkpoint, load_weights
+from odet.engine.datasets import build_scored_split, label_names
+from odet.engine.evaluation import numeric_scores, scoring_options
+from odet.engine.inference import predict
+from odet.engine.loader import build_loader
+from odet.engine.model import OnDevice, build_model
+from odet.findings import OdetError, some_of
+from odet.reporting.log import logging_to
+from odet.reporting.progress import counting
+from odet.reporting.terminal import say, scores_text, show_finding
+from odet.runs.files import make_writable_folder, write_json
+from odet.runs.options import Options
+from odet.runs.session import real_session, timestamp
+
+SCORES_FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outputs:
+    """What to do with the results. With nothing else asked for, they are scored."""
+
+    metrics: list[str] | None = None
+    scoring_options: Mapping[str, Any] = field(default_factory=dict)
+    format_only: bool = False
+    pickle_file: Path | None = None
+    show: bool = False
+    show_dir: Path | None = None
+    show_score_thr: float = 0.3
+    exchange_folder: str | None = None
+
+    @property
+    def wants_scores(self) -> bool:
+        others = self.format_only or self.pickle_file or self.show or self.show_dir
+        return bool(self.metrics) or not others
+
+
+def run_test(
+    loaded: Loaded, checkpoint: str, options: Options, outputs: Outputs, *, fuse: bool
+) -> None:
+    cfg, root = loaded.cfg, Section.of(loaded.cfg)
+    with real_session(cfg, options) as device:
+        for finding in loaded.findings:
+            show_finding(finding)
+        require_sections(root, "model", "data.test")
+        apply_flags(root)
+        require_data(root, ["test"])
+        # Only the flag asks for files: the config's `work_dir` is the training run's.
+        folder = options.run_folder("") if options.work_dir else None
+        for needed in (
+            folder,
+            outputs.show_dir,
+            outputs.pickle_file and outputs.pickle_file.parent,
+        ):
+            if needed is not None:
+                make_writable_folder(needed)
+
+        stem = f"eval_{timestamp()}"
+        with logging_to(folder and folder / f"{stem}.log", cfg.get("log_level", "INFO")):
+            saved = Checkpoint.read(checkpoint)
+            dataset = build_scored_split(cfg, "test")
+            require_pictures(dataset, "test")
+            model = _trained_model(cfg, saved, device, fuse=fuse)
+            model.module.CLASSES = saved.meta.get("CLASSES") or label_names(dataset)
+            results = _predict(model, cfg, dataset, outputs)
+            if rank() == 0:
+                _write_results(results, dataset, outputs)
+                if outputs.wants_scores:
+                    _score(results, dataset, cfg, outputs, folder and folder / f"{stem}.json")
+
+
+def _trained_model(cfg: Config, saved: Checkpoint, device: torch.device, *, fuse: bool) -> OnDevice:
+    model = build_model(cfg, for_training=False)
+    if unfilled := load_weights(model, saved.weights):
+        raise OdetError(
+            f"It has no fitting weights for {some_of(unfilled)}.",
+            code="checkpoint-mismatch",
+            where=saved.name,
+            remedy="Test with the config that trained it, which its run folder holds.",
+        )
+    if cfg.get("fp16") is not None:
+        wrap_fp16_model(model)
+    return OnDevice(fuse_conv_bn(model) if fuse else model, device)
+
+
+def _predict(model: OnDevice, cfg: Config, dataset: Any, outputs: Outputs) -> list[Any]:
+    loader = build_loader(cfg, "test", dataset)
+    with counting("test", len(loader)) as advance:
+
+        def after_batch(batch: dict[str, Any], results: list[Any]) -> None:
+            advance()
+            if outputs.show or outputs.show_dir:
+                for picture, result in zip(batch["img_metas"][0].data[0], results, strict=True):
+                    _draw(model.module, picture, result, dataset, outputs)
+
+        return predict(model, loader, after_batch, outputs.exchange_folder)
+
+
+def _draw(model: Any, picture: dict[str, Any], result: Any, dataset: Any, outputs: Outputs) -> None:
+    name = Path(picture["ori_filename"])
+    if name.is_absolute() or ".." in name.parts:  # It would land on the original.
+        name = Path(name.name)
+    palette = getattr(dataset, "PALETTE", None)
+    model.show_result(
+        picture["filename"],
+        result,
+        score_thr=outputs.show_score_thr,
+        show=outputs.show,
+        out_file=outputs.show_dir and str(outputs.show_dir / name),
+        **dict.fromkeys(("bbox_color", "text_color", "mask_color"), palette),
+    )
+
+
+def _write_results(results: list[Any], dataset: Any, outputs: Outputs) -> None:
+    if outputs.pickle_file is not None:
+        outputs.pickle_file.write_bytes(pickle.dumps(results))
+        say(f"Wrote {outputs.pickle_file}.")
+    if outputs.show_dir is not None:
+        say(f"Drew {len(results)} pictures in {outputs.show_dir}.")
+    if outputs.format_only:
+        dataset.format_results(results, **outputs.scoring_options)
+
+
+def _score(
+    results: list[Any], dataset: Any, cfg: Config, outputs: Outputs, file: Path | None
+) -> None:
+    settings = {**scoring_options(cfg.get("evaluation") or {}), **outputs.scoring_options}
+    if outputs.metrics:
+        settings["metric"] = outputs.metrics
+    # Without a logger, MMDetection prints its tables, which are what the user came for.
+    metrics = dataset.evaluate(results, **settings)
+    scores = numeric_scores(metrics)
+    get_root_logger().info(scores_text(scores))
+    say(scores_text(scores), "bold")
+    if file is not None:
+        metric = {**metrics, **{k: v if math.isfinite(v) else None for k, v in scores.items()}}
+        write_json(
+            file, {"version": SCORES_FORMAT_VERSION, "config": cfg.filename, "metric": metric}
+        )
