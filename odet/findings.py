@@ -51,7 +51,9 @@ class UsageError(OdetError, ValueError):
 
     exit_status = 2
 
-    def __init__(self, message: str, *, code: str = "usage", where: str = "odet", remedy: str = ""):
+    def __init__(
+        self, message: str, *, code: str = "usage", where: str = "odet", remedy: str = ""
+    ) -> None:
         super().__init__(message, code=code, where=where, remedy=remedy)
 
 

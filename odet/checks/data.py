@@ -20,7 +20,7 @@ def require_data(root: Section, splits: list[str]) -> None:
             f"Not on this machine: {list_paths(missing)}.",
             code="missing-data",
             where=next(iter(missing)),
-            remedy=f"Put the data there, or correct the path. A relative one starts at {Path.cwd()}.",
+            remedy=f"Put it there, or correct the path. A relative one starts at {Path.cwd()}.",
         )
 
 

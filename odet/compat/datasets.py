@@ -5,10 +5,11 @@ from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
 
+import mmcv
 import numpy as np
 from mmcv.utils import build_from_cfg
 from mmdet.core.evaluation import mean_ap
-from mmdet.datasets import VOCDataset, XMLDataset, builder
+from mmdet.datasets import VOCDataset, XMLDataset, builder, custom, xml_style
 from mmdet.datasets.api_wrappers import COCO
 
 from odet.compat import subsets
@@ -22,6 +23,8 @@ def install() -> None:
     # In place, not as registered subclasses: users derive from the stock classes.
     VOCDataset.__init__ = _init_voc
     COCO.__init__ = _init_coco
+    for module in (custom, xml_style):
+        module.mmcv = _MMCVReadingLists()
     # Spawned scoring processes would import MMDetection without `setup()`, and hang the pool.
     mean_ap.Pool = ThreadPool
     builder.build_from_cfg = _build_subset
@@ -40,6 +43,18 @@ def _init_coco(self: COCO, annotation_file: str | None = None) -> None:
         self.dataset = json.loads(Path(annotation_file).read_bytes())
         self.createIndex()
         self.img_ann_map, self.cat_img_map = self.imgToAnns, self.catToImgs
+
+
+class _MMCVReadingLists:
+    """`mmcv` as the data sets see it. Its own reader takes a BOM or a blank line for a name."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(mmcv, name)
+
+    @staticmethod
+    def list_from_file(filename: str) -> list[str]:
+        lines = mmcv.list_from_file(filename, encoding="utf-8-sig")
+        return [line.strip() for line in lines if line.strip()]
 
 
 def _build_subset(cfg: dict[str, Any], registry: Any, default_args: Any = None) -> Any:

@@ -151,5 +151,5 @@ def _import_custom_modules(settings: Mapping[str, Any] | None) -> None:
                 f"Importing {name!r} failed: {error}.",
                 code="missing-module",
                 where="custom_imports",
-                remedy=f"Install the module, or run from the folder that holds it, not {Path.cwd()}.",
+                remedy=f"Install it, or run from the folder that holds it, not {Path.cwd()}.",
             ) from error

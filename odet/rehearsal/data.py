@@ -28,7 +28,7 @@ def choose_data(cfg: Config, root: Section, scratch: Path, world_size: int, repo
     if not absent_train:
         if absent_val and "val" in used_splits(cfg):
             raise OdetError(
-                f"The training data is here, but not the validation data: {list_paths(absent_val)}.",
+                f"Training data is here, but validation data is not: {list_paths(absent_val)}.",
                 code="missing-data",
                 where=next(iter(absent_val)),
                 remedy="Put it there or correct the path; or train with --no-validate.",
@@ -45,12 +45,13 @@ def choose_data(cfg: Config, root: Section, scratch: Path, world_size: int, repo
             use_standins(root, split, scratch)
         set_default("TRAIN_WITH_VAL_DATASET", bool(absent_val))
         substitute = "generated stand-ins"
+    absent = list_paths(absent_train | absent_val)
     report.findings.append(
         Finding(
             "missing-data",
             "warning",
             next(iter(absent_train)),
-            f"Rehearsed on {substitute}. Not on this machine: {list_paths(absent_train | absent_val)}.",
+            f"Rehearsed on {substitute}. Not on this machine: {absent}.",
             "Make sure that the real run will find the data, or rehearse where it is.",
         )
     )

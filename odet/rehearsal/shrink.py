@@ -6,7 +6,7 @@ from odet.config.sections import Section
 from odet.config.splits import transforms
 from odet.debug.effects import model_settings
 
-_LONG_SIDE = 192
+_LONG_SIDE = 160
 _STRIDE = 32
 _SMALLEST_SIDE = 64
 _SIZES = ("img_scale", "crop_size", "size")

@@ -1,6 +1,7 @@
 """The log file has everything. The terminal gets warnings, and what the user's own code logs."""
 
 import logging
+import re
 import textwrap
 import warnings
 from collections.abc import Iterator
@@ -16,11 +17,13 @@ from odet.reporting.terminal import say
 
 _LOGGERS = ("mmdet", "mmcv")
 _TERMINAL_WIDTH = 240
+# Every pretrained backbone brings a classifier that a detector has no use for.
+_SPARE_WEIGHTS = re.compile(r"The model and loaded state dict do not .*\s+unexpected key .*\s*")
 
 
 class _Terminal(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        if hasattr(record, "file_only"):
+        if hasattr(record, "file_only") or _SPARE_WEIGHTS.fullmatch(record.getMessage()):
             return
         if record.levelno >= logging.WARNING:
             message = textwrap.shorten(record.getMessage(), _TERMINAL_WIDTH, placeholder=" ...")

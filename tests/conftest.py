@@ -1,0 +1,167 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import odet
+from odet.cli import main
+from odet.compat.stack import package_folder
+from odet.data.coco import write_coco
+from odet.data.standins import draw_standins
+from odet.data.voc import write_voc
+from odet.flags import FLAG_NAMES, environment_restored
+
+odet.setup()  # Test modules import MMCV as they are collected.
+
+import torch  # noqa: E402
+
+from odet.compat.norms import norms_restored  # noqa: E402
+
+REPOSITORY = package_folder("odet").parent
+CLASSES = ("cat", "dog", "owl")
+TRAINING_PICTURES, VALIDATION_PICTURES = 10, 5
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=40,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session")
+def template(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("template")
+    shutil.copytree(Path(__file__).with_name("project"), folder, dirs_exist_ok=True)
+    data = folder / "data"
+    for seed, (split, count) in enumerate(
+        {"train": TRAINING_PICTURES, "val": VALIDATION_PICTURES}.items()
+    ):
+        write_coco(draw_standins(data / split, CLASSES, count, seed), data / f"{split}.json")
+        annotations = draw_standins(data / "voc" / "JPEGImages", CLASSES, count, seed)
+        write_voc(annotations, data / "voc" / "Annotations", data / "voc" / f"{split}.txt")
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def project(request, template, tmp_path, monkeypatch):
+    """Each test works in its own copy of a user's project, on a machine that is no cluster."""
+    shutil.copytree(template, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    with environment_restored(), norms_restored():
+        inherited = ("ODPS", "DRY_RUN", "RANK", "WORLD_SIZE", "SLURM_JOB_ID", "MMDET_DATASETS")
+        for name in (*FLAG_NAMES, *(f"ODET_{name}" for name in FLAG_NAMES), *inherited):
+            os.environ.pop(name, None)
+        os.environ["TORCH_HOME"] = str(tmp_path / "torch_home")
+        if not request.node.get_closest_marker("gpu"):
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""
+            monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+        yield tmp_path
+
+
+@dataclass
+class Outcome:
+    status: int
+    output: str
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs an `odet` command in this process, which has paid for the imports already."""
+
+    def run(*arguments):
+        try:
+            status = main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            status = stop.code
+        captured = capsys.readouterr()
+        return Outcome(status, captured.out + captured.err)
+
+    return run
+
+
+@pytest.fixture
+def train(cli):
+    """Trains on the CPU, into the folder `run`, and requires the given exit status."""
+
+    def run(*arguments, config="tiny.py", status=0):
+        outcome = cli("train", config, "--device", "cpu", "--work-dir", "run", *arguments)
+        assert outcome.status == status, outcome.output
+        return outcome.output
+
+    return run
+
+
+@pytest.fixture
+def python():
+    """Runs a fresh interpreter."""
+
+    def run(*arguments, stdin="", **variables):
+        done = subprocess.run(
+            [sys.executable, *map(str, arguments)],
+            input=stdin,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            env=os.environ | variables,
+            timeout=600,
+        )
+        return Outcome(done.returncode, done.stdout)
+
+    return run
+
+
+def variant(settings_text, name="variant.py", base="tiny.py"):
+    """Writes a config that inherits from another, and returns its name."""
+    Path(name).write_text(f"_base_ = {base!r}\n{settings_text}\n", encoding="utf-8")
+    return name
+
+
+def take_events():
+    """What the user's code has recorded since the last call."""
+    lines = Path("events.jsonl").read_text().splitlines()
+    Path("events.jsonl").unlink()
+    return [json.loads(line) for line in lines]
+
+
+def read_json(path):
+    return json.loads(Path(path).read_bytes())
+
+
+def contents(folder):
+    """Every file of a run, its debug folder aside."""
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
+
+
+def same_weights(first, second):
+    one, other = (torch.load(path)["state_dict"] for path in (first, second))
+    return one.keys() == other.keys() and all(torch.equal(one[key], other[key]) for key in one)
+
+
+VOC_DATA = """
+def voc(name):
+    return dict(type="VOCDataset", ann_file=f"data/voc/{name}.txt", img_prefix="data/voc")
+data = dict(train=voc("train"), val=voc("val"), test=voc("val"))
+evaluation = dict(metric="mAP", save_best="auto")
+"""
+ITERATION_BASED = """
+runner = dict(_delete_=True, type="IterBasedRunner", max_iters=12)
+checkpoint_config = dict(interval=4)
+evaluation = dict(interval=6)
+lr_config = dict(step=[9])
+"""
