@@ -95,8 +95,9 @@ lr_config = dict(
     warmup_iters=50,
     warmup_ratio=0.01,
 )
-runner = dict(max_epochs=12)
+runner = dict(max_epochs=7)
 auto_scale_lr = dict(base_batch_size=4)
 evaluation = dict(metric="mAP", save_best="mAP")
 checkpoint_config = dict(max_keep_ckpts=2)
 log_config = dict(interval=26)
+seed = 0

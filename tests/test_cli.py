@@ -10,7 +10,8 @@ import odet
 from odet.compat.config_files import zoo_folder
 
 OUR_FLAGS = {
-    "train": "-o --debug --device --odps --overwrite --pdb --strict --trust-checkpoint --world-size",
+    "train": "-o --debug --device --odps --overwrite --pdb --strict "
+    "--trust-checkpoint --world-size",
     "test": "-o --device --odps --trust-checkpoint",
 }
 
@@ -83,12 +84,13 @@ def test_a_job_that_lost_its_gpu_fails(cli, project, variables):
         (["tiny.py", "-o", "data.val.ann_file=cut.json"], 1, ["cut.json", "data.val.ann_file"]),
         (["tiny.py", "--work-dir", "tiny.py/run"], 1, ["tiny.py/run", "--work-dir"]),
         (["tiny.py", "-o", "runner.max_iters=5"], 1, ["tiny.py: runner", "either"]),
-        (["tiny.py", "--gpus", "2"], 2, ["torchrun"]),
+        (["name.py"], 1, ["name.py:1", "NameError"]),
     ],
     ids=lambda value: value[-1] if isinstance(value, list) else "",
 )
 def test_bad_input_gets_a_few_plain_lines(cli, mode, arguments, status, expected):
     Path("syntax.py").write_text("a = 1\nb = = 2\n")
+    Path("name.py").write_text("a = b")
     Path("cut.json").write_text('{"images": [')
     outcome = cli("train", *mode, *arguments)
     assert outcome.status == status
@@ -98,6 +100,7 @@ def test_bad_input_gets_a_few_plain_lines(cli, mode, arguments, status, expected
 
 
 def test_a_bad_flag_value_an_absent_device_and_an_abbreviation_are_wrong_usage(cli):
+    assert "torchrun" in cli("train", "tiny.py", "--gpus", "2").output
     assert cli("train", "tiny.py", "--deb").status == 2
     assert cli("train", "tiny.py", "--device", "cuda:7").status == 2
     os.environ["LESS_DATA"] = "maybe"

@@ -205,7 +205,7 @@ def test_validation_alone_warns_and_training_alone_is_an_error(rehearse):
 def test_nothing_goes_to_the_network(rehearse):
     settings = """
 load_from = "http://127.0.0.1:9/detector.pth"
-model = dict(backbone=dict(init_cfg=dict(type="Pretrained", checkpoint="torchvision://resnet18")))
+model = dict(backbone=dict(init_cfg=dict(_delete_=True, type="Pretrained", checkpoint="torchvision://resnet18")))
 log_config = dict(hooks=[dict(type="TextLoggerHook"), dict(type="MMDetWandbHook")])
 """
     report = rehearse(variant(settings))

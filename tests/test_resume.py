@@ -128,3 +128,11 @@ def test_another_model_is_refused(train):
     train("-o", "runner.max_epochs=1")
     wider = ("-o", "model.rpn_head.feat_channels=16")
     assert "load_from" in train("--resume-from", "run/epoch_1.pth", *wider, status=1)
+
+
+def test_a_profiler_that_has_had_its_turn_stays_off(train):
+    config = variant("custom_hooks = [dict(type='ProfilerHook', json_trace_path='trace.json')]")
+    train(config=config)
+    assert Path("trace.json").stat().st_size > 0
+    train("--resume-from", "run/epoch_2.pth", config=config)
+    assert not torch.autograd._profiler_enabled()

@@ -11,7 +11,7 @@ from types import TracebackType
 _LIBRARY_FOLDERS = tuple(
     Path(folder).resolve()
     for folder in (
-        Path(__file__).parents[1],
+        str(Path(__file__).parents[1]),
         sysconfig.get_path("stdlib"),
         site.getusersitepackages(),
         *site.getsitepackages(),

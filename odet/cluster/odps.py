@@ -31,7 +31,7 @@ def odps_init() -> None:
     root = bucket()
     os.environ["ODPS"] = "1"
     setup()
-    from todd import logger
+    from todd.loggers import logger
 
     for name, inside in _LINKS.items():
         target = root / inside

@@ -1,11 +1,15 @@
 """Teach MMCV's `Config` the `mmdet::` prefix, and to say where a file went wrong."""
 
 import sys
+import tempfile
 import traceback
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from mmcv import Config
+from mmcv.utils import config
 
 from odet.compat.config_files import check_syntax, locate
 from odet.findings import OdetError
@@ -18,6 +22,11 @@ def install() -> None:
     Config._file2dict = staticmethod(_read)
     # The stock check rejects a BOM and drops the line number.
     Config._validate_py_syntax = staticmethod(check_syntax)
+    # After a fault, MMCV's temporary file outlives its folder, and prints a traceback about it.
+    config.tempfile = SimpleNamespace(
+        TemporaryDirectory=tempfile.TemporaryDirectory,
+        NamedTemporaryFile=partial(tempfile.NamedTemporaryFile, delete=False),
+    )
 
 
 def _read(filename: str, use_predefined_variables: bool = True) -> tuple[dict[str, Any], str]:

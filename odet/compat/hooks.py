@@ -3,6 +3,7 @@
 from typing import Any
 
 from mmcv.runner import HOOKS, TextLoggerHook
+from mmcv.runner.hooks import profiler
 from mmdet.core import hook as stock
 
 from odet.flags import on_odps
@@ -11,7 +12,7 @@ _stock_dump_log = TextLoggerHook._dump_log
 
 
 def install() -> None:
-    for hook in (YOLOXModeSwitchHook, SyncNormHook):
+    for hook in (YOLOXModeSwitchHook, SyncNormHook, ProfilerHook):
         HOOKS.register_module(module=hook, force=True)
     TextLoggerHook._dump_log = _dump_log
 
@@ -41,6 +42,19 @@ class YOLOXModeSwitchHook(_CatchesUp, stock.YOLOXModeSwitchHook):
 
 class SyncNormHook(_CatchesUp, stock.SyncNormHook):
     pass
+
+
+class ProfilerHook(profiler.ProfilerHook):
+    """Resumed past its span, the stock hook never stops, and the process crashes as it exits."""
+
+    def before_run(self, runner: Any) -> None:
+        self._is_over = (runner.epoch if self.by_epoch else runner.iter) >= self.profile_iters
+        if not self._is_over:
+            super().before_run(runner)
+
+    def after_train_iter(self, runner: Any) -> None:
+        if not self._is_over:
+            super().after_train_iter(runner)
 
 
 def _dump_log(self: TextLoggerHook, log_dict: dict[str, Any], runner: Any) -> None:

@@ -83,11 +83,11 @@ def import_todd() -> None:
     root = logging.getLogger()
     users_handlers, root.handlers = root.handlers, []
     try:
-        import todd
+        from todd.loggers import logger
     finally:
         root.handlers = users_handlers
     if not sys.stderr.isatty():
-        for handler in todd.logger.handlers:
+        for handler in logger.handlers:
             handler.setFormatter(logging.Formatter("%(name)s %(levelname)s: %(message)s"))
 
 

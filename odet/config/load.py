@@ -67,8 +67,8 @@ def load(source: ConfigSource, overrides: Mapping[str, Any] | None = None) -> Lo
 
     # Before the file is read, since a config may import the user's modules itself.
     if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
-    original = Config.fromfile(str(path), import_custom_modules=False) if path else source
+        sys.path.insert(0, str(Path.cwd()))
+    original: Any = Config.fromfile(str(path), import_custom_modules=False) if path else source
     file = source_file(source)
     values = plain(Section.of(original).values)
     findings = misspelt_overrides(values, overrides)
@@ -82,18 +82,18 @@ def load(source: ConfigSource, overrides: Mapping[str, Any] | None = None) -> Lo
         raise
     except OdetError as error:
         raise OdetError.of(error.finding.within(file)) from error.__cause__
-    return Loaded(_config(values, file), findings)
+    return Loaded(_config(values, file, original.text if file else ""), findings)
 
 
 def copy_config(cfg: "Config") -> "Config":
-    return _config(plain(Section.of(cfg).values), cfg.filename)
+    return _config(plain(Section.of(cfg).values), cfg.filename, cfg.text)
 
 
-def _config(values: dict[str, Any], file: str | None) -> "Config":
+def _config(values: dict[str, Any], file: str | None = None, text: str = "") -> "Config":
     from mmcv import Config
 
-    # Without a text of its own, MMCV would read the file again, in the locale's encoding.
-    return Config(values, cfg_text=f"# {file}", filename=file)
+    # Given no text, MMCV would open `file`, which may be a name like mmdet::x.py.
+    return Config(values, cfg_text=text or "\n", filename=file)
 
 
 def _with_references_filled(values: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -104,7 +104,7 @@ def _with_references_filled(values: dict[str, Any], overrides: Mapping[str, Any]
     referred = [key for key in overrides if any(f"${{{key}}}" in text for text in texts.values())]
     apply_overrides(values, {key: overrides[key] for key in referred})
     try:
-        return plain(Section.of(replace_cfg_vals(_config(values, None))).values)
+        return plain(Section.of(replace_cfg_vals(_config(values))).values)
     except (KeyError, TypeError, AssertionError) as error:
         name = error.args[0] if isinstance(error, KeyError) else ""
         key = next((key for key, text in texts.items() if f"{name}}}" in text), next(iter(texts)))

@@ -86,10 +86,9 @@ class Evaluation(EvalHook, EngineHook):
     def _scores(self, runner: Any) -> dict[str, float]:
         runner.notify("before_evaluation", len(self.dataloader))
         if self._broadcast_bn_buffer and distributed.is_initialized():
-            for module in runner.model.modules():
-                if isinstance(module, _BatchNorm) and module.track_running_stats:
-                    distributed.broadcast(module.running_mean, 0)
-                    distributed.broadcast(module.running_var, 0)
+            for norm in (part for part in runner.model.modules() if isinstance(part, _BatchNorm)):
+                for statistic in norm.buffers():
+                    distributed.broadcast(statistic, 0)
         self.latest_results = predict(
             runner.model,
             self.dataloader,

@@ -30,6 +30,8 @@ class Loader(DataLoader[Any]):
     loader, whose indices carry seeds.
     """
 
+    sampler: Any
+
     def __init__(self, dataset: Any, *, seed: int, rank: int, **settings: Any) -> None:
         super().__init__(dataset, **settings)
         self._seed, self._rank = seed, rank
@@ -68,7 +70,7 @@ class Loader(DataLoader[Any]):
             epoch, position = divmod(step, self.steps_per_epoch)
             if epoch != listed_epoch:
                 # Samplers add their seed to the epoch, so seeds 1 and 2 would share their orders.
-                self.sampler.set_epoch(derive_seed(self._seed, epoch))  # type: ignore[union-attr]
+                self.sampler.set_epoch(derive_seed(self._seed, epoch))
                 listed_epoch, batches = epoch, list(self.batch_sampler or ())
             yield [
                 (int(index), derive_seed(self._seed, epoch, position, self._rank, slot))

@@ -30,7 +30,7 @@ from odet.rehearsal import shrink
 from odet.rehearsal.data import choose_data
 from odet.rehearsal.hooks import Paused, Tour, Witness
 from odet.rehearsal.limits import limits_of
-from odet.rehearsal.offline import skip_absent_weights, skip_service_loggers
+from odet.rehearsal.omissions import skip_absent_weights, skip_unfit_hooks
 from odet.rehearsal.plan import Plan, make_plan
 from odet.rehearsal.report import Report
 from odet.rehearsal.stages import StageClock
@@ -94,7 +94,7 @@ class Performance:
         cfg, root = self._cfg, self._root
         self._clock.enter("data")
         if cfg.get("seed") is None:
-            cfg.seed = draw_seed()
+            root.set("seed", draw_seed())
         steps = choose_data(cfg, root, scratch, self._options.world_size or 1, self._report)
         plan = make_plan(root, steps)
 
@@ -103,7 +103,7 @@ class Performance:
         shrink.shrink_pictures(root)
         shrink.use_one_worker(root)
         shrink.keep_weak_detections(root)
-        skip_service_loggers(root, self._report)
+        skip_unfit_hooks(root, self._report)
         confine_outputs(root, work_dir)
         if self._options.pdb:
             load_in_main_process(root)

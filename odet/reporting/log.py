@@ -67,7 +67,7 @@ def log_traceback() -> None:
 
 
 def _log_warning(
-    message: Warning | str, category: type[Warning], filename: str, lineno: int, *_: Any
+    message: Warning | str, category: type[Warning], filename: str, lineno: int, *_: Any, **__: Any
 ) -> None:
     # The frameworks warn at length of their own deprecated calls.
     level = logging.WARNING if is_users_file(filename) else logging.INFO

@@ -1,9 +1,10 @@
-"""Keep a rehearsal off the network: no downloads, and no loggers that talk to a service."""
+"""What a rehearsal goes without: downloads, and hooks that must not or cannot run in one."""
 
 from mmcv.runner import HOOKS, LoggerHook, TensorboardLoggerHook, TextLoggerHook
+from mmcv.runner.hooks.profiler import ProfilerHook
 
 from odet.compat.checkpoints import NotDownloadedError
-from odet.config.components import component_class
+from odet.config.components import component_class, is_kind
 from odet.config.sections import Section
 from odet.config.settings import resume_source
 from odet.engine.checkpoints import Checkpoint
@@ -73,13 +74,21 @@ def _is_here(name: str, key: str, report: Report) -> bool:
     return True
 
 
-def skip_service_loggers(root: Section, report: Report) -> None:
+def skip_unfit_hooks(root: Section, report: Report) -> None:
     owners = [(root, "custom_hooks"), *((log, "hooks") for log in root.sections("log_config"))]
     for owner, name in owners:
-        hooks = owner.sections(name)
-        if remote := [hook for hook in hooks if _talks_to_service(hook)]:
-            owner.set(name, [hook.values for hook in hooks if hook not in remote])
-            report.untested += [f"{hook.get('type')}: it talks to a service" for hook in remote]
+        reasons = {hook: _why_unfit(hook) for hook in owner.sections(name)}
+        if any(reasons.values()):
+            owner.set(name, [hook.values for hook, reason in reasons.items() if not reason])
+            report.untested += [
+                f"{hook.get('type')}: {why}" for hook, why in reasons.items() if why
+            ]
+
+
+def _why_unfit(hook: Section) -> str | None:
+    if is_kind(hook.values, HOOKS, ProfilerHook):
+        return "a rehearsal may skip the step that stops it"
+    return "it talks to a service" if _talks_to_service(hook) else None
 
 
 def _talks_to_service(hook: Section) -> bool:

@@ -1,0 +1,50 @@
+"""How long a whole rehearsal takes, as a ratio to importing torch and torchvision.
+
+Run it from a folder that has the config's data, or that has none, to time stand-ins.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from statistics import median
+
+FASTER_RCNN = "mmdet::faster_rcnn/faster_rcnn_r50_fpn_1x_coco.py"
+
+
+def measure(*arguments: str) -> tuple[float, float]:
+    """The seconds and peak GiB of one Python process."""
+    start = time.perf_counter()
+    process = subprocess.Popen([sys.executable, *arguments], stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status != 0:
+        sys.exit(f"Failed: python {' '.join(arguments)}")
+    kib = usage.ru_maxrss / (1024 if sys.platform == "darwin" else 1)
+    return time.perf_counter() - start, kib / 2**20
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("configs", nargs="*", default=[FASTER_RCNN])
+    parser.add_argument("--repeats", type=int, default=5)
+    args = parser.parse_args()
+    for config in args.configs:
+        imports, rehearsals = [], []
+        with tempfile.TemporaryDirectory() as folder:
+            for _ in range(args.repeats):  # In turn, so that both meet the same machine.
+                imports.append(measure("-c", "import torch, torchvision")[0])
+                rehearsals.append(
+                    measure("-m", "odet", "train", config, "--debug", "--work-dir", folder)
+                )
+        seconds, memory = zip(*rehearsals, strict=True)
+        ratios = [ours / peer for ours, peer in zip(seconds, imports, strict=True)]
+        print(
+            f"{config}: {median(seconds):.1f} s against {median(imports):.1f} s, "
+            f"ratio {median(ratios):.2f} (worst {max(ratios):.2f}), {max(memory):.2f} GiB"
+        )
+
+
+if __name__ == "__main__":
+    main()
