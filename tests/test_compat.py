@@ -105,3 +105,15 @@ def test_a_switching_hook_catches_up_after_a_resume(name):
     hook.before_train_epoch(runner)
     assert runner.epoch == 8
     assert hook.interval == 1 if name == "SyncNormHook" else runner.model.bbox_head.use_l1
+
+
+def test_voc_scoring_needs_no_forked_processes(python):
+    script = """
+import multiprocessing, numpy as np, odet
+multiprocessing.set_start_method("spawn")
+odet.setup()
+from mmdet.core import eval_map
+truth = dict(bboxes=np.array([[0, 0, 9, 9.0]]), labels=np.array([0]))
+print(eval_map([[np.array([[0, 0, 9, 9, 1.0]])]] * 2, [truth] * 2, logger="silent")[0])
+"""
+    assert python("-c", script).output == "1.0\n"
