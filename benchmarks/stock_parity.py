@@ -50,7 +50,7 @@ def write_short_experiment(model: str, folder: Path) -> Path:
     for source in sources(root, "train") + sources(root, "val"):
         source.set("ann_file", str(folder / "four.json"))
         source.set("img_prefix", cfg.data.val.img_prefix)
-    shrink_pictures(root)
+    shrink_pictures(root, long_side=416)  # On much smaller maps, torch 1.13's convolution can hang.
     keep_weak_detections(root)
     cfg.data.update(samples_per_gpu=2, workers_per_gpu=0, persistent_workers=False)
     cfg.runner.max_epochs, cfg.checkpoint_config.interval = 1, 1

@@ -12,14 +12,14 @@ _SMALLEST_SIDE = 64
 _SIZES = ("img_scale", "crop_size", "size")
 
 
-def shrink_pictures(root: Section) -> None:
+def shrink_pictures(root: Section, long_side: int = _LONG_SIDE) -> None:
     """Scale every size in the pipelines by one factor."""
     sides = [side for step in transforms(root, "train") for side in _numbers(step.get("img_scale"))]
     # A model with one number for its input size, like SSD, has layers that fit no other.
     is_fixed = any(isinstance(part.get("input_size"), int) for part in root.walk("model"))
-    if is_fixed or max(sides, default=0) <= _LONG_SIDE:
+    if is_fixed or max(sides, default=0) <= long_side:
         return
-    factor = _LONG_SIDE / max(sides)
+    factor = long_side / max(sides)
     for split in ("train", "val"):
         _shrink_pipeline(transforms(root, split), factor)
     for part in root.sections("model"):  # Detectors that resize their own batches, like YOLOX.
