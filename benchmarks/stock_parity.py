@@ -7,6 +7,7 @@ losses and detections of one shared batch; and each side resumes the other's run
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -30,7 +31,9 @@ PROBE = Path(__file__).with_name("stock_parity_probe.py")
 
 
 def run(*command: object) -> None:
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+    # With more threads, the stock environment's torch 1.13 can hang in a backward pass.
+    variables = os.environ | {"OMP_NUM_THREADS": "1"}
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, env=variables)
     if done.returncode != 0:
         sys.exit(done.stdout[-3000:] + done.stderr[-3000:])
 
@@ -50,7 +53,7 @@ def write_short_experiment(model: str, folder: Path) -> Path:
     for source in sources(root, "train") + sources(root, "val"):
         source.set("ann_file", str(folder / "four.json"))
         source.set("img_prefix", cfg.data.val.img_prefix)
-    shrink_pictures(root, long_side=416)  # On much smaller maps, torch 1.13's convolution can hang.
+    shrink_pictures(root, long_side=320)
     keep_weak_detections(root)
     cfg.data.update(samples_per_gpu=2, workers_per_gpu=0, persistent_workers=False)
     cfg.runner.max_epochs, cfg.checkpoint_config.interval = 1, 1

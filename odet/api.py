@@ -1,6 +1,7 @@
 """The public functions. Each imports torch only when it is called."""
 
 import os
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,7 +23,10 @@ AnyPath = str | os.PathLike[str]
 
 def load_config(config: ConfigSource, overrides: Mapping[str, Any] | None = None) -> "Config":
     """Load a `.py` file or `mmdet::FAMILY/FILE.py`, with overrides by dotted key."""
-    return load(config, overrides).cfg
+    loaded = load(config, overrides)
+    for finding in loaded.findings:
+        warnings.warn(str(finding), stacklevel=2)
+    return loaded.cfg
 
 
 def debug_init(debug: bool, cfg: Any) -> None:

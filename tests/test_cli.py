@@ -12,7 +12,7 @@ from odet.compat.config_files import zoo_folder
 OUR_FLAGS = {
     "train": "-o --debug --device --odps --overwrite --pdb --strict "
     "--trust-checkpoint --world-size",
-    "test": "-o --device --odps --trust-checkpoint",
+    "test": "-o --device --odps --pdb --trust-checkpoint",
 }
 
 
@@ -121,6 +121,7 @@ def test_the_test_command_scores_saves_formats_and_draws(train, cli):
     assert "AR@100" in read_json(next(Path("scores").glob("eval_*.json")))["metric"]
     assert len(pickle.loads(Path("out/results.pkl").read_bytes())) == VALIDATION_PICTURES
     assert len(list(Path("drawn").iterdir())) == VALIDATION_PICTURES
+    assert cli(*common, "--show-dir", "data/val").status == 2
     assert cli(*common, "--format-only", "--eval-options", "jsonfile_prefix=out/coco").status == 0
     assert {entry["image_id"] for entry in read_json("out/coco.bbox.json")} == {1, 2, 3, 4, 5}
 

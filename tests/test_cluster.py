@@ -51,6 +51,8 @@ def test_results_reach_the_bucket_past_a_real_work_dirs(cli, bucket):
     ]
     assert "finished run" in cli(*command).output
     assert cli(*command, "--overwrite").status == 2
+    assert cli("test", "tiny.py", "work_dirs/tiny/epoch_1.pth", "--odps").status == 0
+    assert "off-bucket" in cli(*command, "--work-dir", "local").output
 
 
 @pytest.mark.parametrize(

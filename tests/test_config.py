@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from mmcv import Config
 
 from odet import OdetError, load_config
+from odet.checks.config import check_savable
 from odet.config.dump import config_text
 from odet.config.overrides import parse_assignments
 from odet.config.sections import Section, plain
@@ -110,3 +111,9 @@ def test_shipped_configs_survive_saving(file):
     cfg = load_config(file)
     Path("saved.py").write_text(config_text(cfg), encoding="utf-8")
     assert Section.of(load_config("saved.py")).values == Section.of(cfg).values
+
+
+def test_an_object_is_saved_the_same_each_time_and_noted():
+    configs = [dict(model=dict(rule=lambda: 0, names={"a", "b"})) for _ in range(2)]
+    assert config_text(configs[0]) == config_text(configs[1])
+    assert [finding.where for finding in check_savable(configs[0])] == ["model.rule"]

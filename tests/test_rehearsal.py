@@ -3,6 +3,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from conftest import ITERATION_BASED, REPOSITORY, VOC_DATA, read_json, take_events, variant
 from hypothesis import given
 from hypothesis import strategies as st
@@ -114,8 +115,11 @@ def test_a_plan_runs_from_the_first_step_to_the_last(epochs, length, log):
         ("evaluation.metric=mAP", "evaluate", "metric mAP is not supported"),
         ("evaluation.metric=[bbox,segm]", "evaluate", "segm is not in results"),
         ("evaluation.save_best=mAP", "evaluate", "evaluation.save_best"),
+        ("evaluation.interval=0", "config", "interval must be a positive"),
+        ("model.neck.type=NanGradientNeck", "train", "non-finite-loss"),
         ("model.neck.type=NanNeck", "train", "non-finite-loss"),
-        ("model.roi_head.bbox_head.num_classes=80", "train", "num_classes"),
+        ("data.samples_per_gpu=0", "config", "data.samples_per_gpu"),
+        ("checkpoint_config.intervall=3", "train", "checkpoint_config.intervall"),
         ("data.train.pipeline.3.type=RandomFilp", "data", "data.train.pipeline.3.type"),
         ("data.train.classes=[Cat]", "data", "empty-split"),
         ("model.neck.out_chanels=8", "build", "Did you mean 'out_channels'"),
@@ -128,7 +132,7 @@ def test_a_plan_runs_from_the_first_step_to_the_last(epochs, length, log):
 def test_a_fault_fails_its_stage_and_is_named(rehearse, overrides, stage, expected):
     report = rehearse("tiny.py", "-o", overrides)
     assert stages(report, "failed") == [stage]
-    assert expected in json.dumps(only_finding(report))
+    assert expected in json.dumps(report["findings"][-1])
 
 
 def test_scoring_sees_classes_that_the_untrained_model_never_predicts(rehearse):
@@ -224,8 +228,12 @@ def test_local_weights_are_checked(rehearse):
     )
 
 
-def test_a_misspelt_override_is_a_warning(rehearse):
-    assert "'optimizer'" in only_finding(rehearse("tiny.py", "-o", "optimiser.lr=1"))["remedy"]
+@pytest.mark.parametrize(
+    ("override", "meant"),
+    [("optimiser.lr=1", "'optimizer'"), ("data.sample_per_gpu=8", "'samples_per_gpu'")],
+)
+def test_a_misspelt_override_is_a_warning(rehearse, override, meant):
+    assert meant in only_finding(rehearse("tiny.py", "-o", override))["remedy"]
 
 
 def test_todd_sees_a_dry_run_in_a_rehearsal_only():
@@ -235,3 +243,31 @@ def test_todd_sees_a_dry_run_in_a_rehearsal_only():
         run(cfg)
         seen = {(event["place"], event["dry_run"]) for event in take_events()}
         assert seen == {("model", expected), ("worker", expected)}
+
+
+@pytest.mark.parametrize(("smallest_side", "codes"), [(90, []), (900, ["empty-split"])])
+def test_a_filter_on_box_size_is_shrunk_with_the_pictures_and_never_hangs(smallest_side, codes):
+    cfg = odet.load_config("tiny.py", {"data.train.pipeline.2.img_scale": (640, 480)})
+    limit = dict(type="FilterAnnotations", min_gt_bbox_wh=(smallest_side,) * 2)
+    cfg.data.train.pipeline.insert(3, limit)
+    assert [finding.code for finding in odet.rehearse(cfg).findings] == codes
+
+
+def test_a_resume_that_the_real_run_would_refuse_fails(rehearse):
+    torch.save({"weight": torch.ones(1)}, "weights.pth")
+    report = rehearse("tiny.py", "--resume-from", "weights.pth")
+    assert only_finding(report)["code"] == "cannot-resume"
+
+
+def test_a_wrong_class_count_is_named(rehearse):
+    report = rehearse(variant("custom_hooks = []"), "-o", "model.roi_head.bbox_head.num_classes=80")
+    assert report["verdict"] == "fail"
+    assert report["findings"][0]["where"] == "model.roi_head.bbox_head.num_classes"
+
+
+def test_splits_that_order_their_classes_differently_are_named(rehearse):
+    content = read_json("data/val.json")
+    content["categories"].reverse()
+    Path("data/val.json").write_text(json.dumps(content))
+    finding = only_finding(rehearse("tiny.py"))
+    assert (finding["code"], finding["where"]) == ("class-order", "data.val")

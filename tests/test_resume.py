@@ -1,3 +1,4 @@
+import json
 import os
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from conftest import ITERATION_BASED, contents, read_json, same_weights, take_ev
 EVERY_STEP = "checkpoint_config = dict(interval=1, by_epoch=False)"
 EMA = "custom_hooks = [dict(type='EMAHook', momentum=0.1)]"
 ACCUMULATING = "optimizer_config = dict(type='GradientCumulativeOptimizerHook', cumulative_iters=3)"
+OWN_SCHEDULE = "lr_config = None\ncustom_hooks = [dict(type='LowersRateOnce')]"
 SCRIPTED = """
 data = dict(val=dict(type='ScriptedScores'))
 evaluation = dict(save_best='bbox_mAP')
@@ -22,11 +24,21 @@ custom_hooks = [dict(type='StopWhenAsked')]
         ("tiny.py", EVERY_STEP, ["iter_2", "iter_5", "iter_8"], "iter_15"),
         ("tiny.py", EMA, ["epoch_2"], "epoch_3"),
         ("tiny.py", ACCUMULATING, ["epoch_1"], "epoch_3"),
+        ("tiny.py", OWN_SCHEDULE, ["epoch_1"], "epoch_3"),
         ("tiny.py", ITERATION_BASED, ["iter_4", "iter_8"], "iter_12"),
         ("tiny_yolox.py", "", ["epoch_1", "epoch_3"], "epoch_4"),
         ("tiny_yolox.py", EVERY_STEP, ["iter_3", "iter_10", "iter_13"], "iter_20"),
     ],
-    ids=["epochs", "steps", "ema", "accumulation", "iterations", "yolox", "yolox-steps"],
+    ids=[
+        "epochs",
+        "steps",
+        "ema",
+        "accumulation",
+        "own-rate",
+        "iterations",
+        "yolox",
+        "yolox-steps",
+    ],
 )
 def test_a_resumed_run_ends_with_the_same_weights(train, base, settings, starts, last):
     config = variant(settings, base=base)
@@ -136,3 +148,40 @@ def test_a_profiler_that_has_had_its_turn_stays_off(train):
     assert Path("trace.json").stat().st_size > 0
     train("--resume-from", "run/epoch_2.pth", config=config)
     assert not torch.autograd._profiler_enabled()
+
+
+@pytest.mark.parametrize(("source", "moved"), [("run", [2, 3]), ("other", [1, 2, 3])])
+def test_what_a_resume_would_replace_is_set_aside(train, source, moved):
+    train()
+    train("--work-dir", "other", "--seed", "1", "-o", "runner.max_epochs=1")
+    before = contents("run")
+    train("--resume-from", f"{source}/epoch_1.pth", "-o", "runner.max_epochs=2")
+    (replaced,) = Path("run").glob("replaced_*")
+    names = [*(f"epoch_{n}.pth" for n in moved), "tiny.py", "train_result.json", "label_dict.txt"]
+    assert contents(replaced) == {name: before[name] for name in names}
+    assert read_json("run/train_result.json")["models"]["last_1"]["epoch"] == 2
+    assert "--overwrite" in train(config="run/tiny.py", status=1)
+
+
+def test_a_restarted_job_goes_on_from_its_own_newest_checkpoint(train):
+    config = variant("custom_hooks = [dict(type='StopWhenAsked')]")
+    train("-o", "runner.max_epochs=2", config=config)
+    # With a larger batch, epoch 4 has a lower step number than epoch 2 had.
+    job = ("--resume-from", "run/epoch_2.pth", "--auto-resume")
+    job += ("--cfg-options", "data.samples_per_gpu=5", "runner.max_epochs=5")
+    os.environ["STOP_AT"] = "9"
+    train(*job, config=config, status=130)
+    del os.environ["STOP_AT"]
+    assert "Resuming from run/epoch_4.pth" in train(*job, config=config)
+
+
+def test_auto_resume_refuses_a_changed_annotation_file(train):
+    train("-o", "runner.max_epochs=1")
+    Path("run/train_result.json").unlink()
+    content = read_json("data/train.json")
+    content["categories"].reverse()
+    content["images"].pop()
+    Path("data/train.json").write_text(json.dumps(content))
+    output = train("--auto-resume", "-o", "runner.max_epochs=1", status=1)
+    assert "label 0: 'cat' -> 'owl'" in output
+    assert "training pictures: 10 -> 9" in output

@@ -15,6 +15,7 @@ from conftest import (
 from mmcv.cnn import NORM_LAYERS
 
 import odet
+from odet.runs.files import claimed
 
 ONE_EPOCH = ("-o", "runner.max_epochs=1")
 RECORDED = "custom_hooks = [dict(type='Recorder'), dict(type='StopWhenAsked')]"
@@ -71,16 +72,19 @@ def test_labels_follow_the_annotation_file(train):
 
 def test_a_finished_run_is_safe_from_a_second(train):
     train(*ONE_EPOCH)
-    before = contents("run")
+    before = {name: data for name, data in contents("run").items() if not name.endswith(".log")}
     assert "--overwrite" in train(status=1)
-    assert "finished run" in train("--auto-resume")
+    assert "runner.max_epochs: 1 -> 3" in train("--auto-resume")
     train("--debug")
     train("--overwrite", "-o", "model.neck.type=Nothing", status=1)
-    assert {name: contents("run")[name] for name in before if name[0] != "2"} == {
-        name: data
-        for name, data in before.items()
-        if name[0] != "2"  # Logs are named by date.
-    }
+    assert before.items() <= contents("run").items()
+
+
+def test_a_folder_in_use_is_refused(train):
+    Path("run").mkdir()
+    with claimed(Path("run")):
+        assert "folder-in-use" in train(status=1)
+    train(*ONE_EPOCH)
 
 
 def test_overwrite_deletes_checkpoints_and_nothing_else(train):

@@ -1,8 +1,9 @@
 """What can be told from a config alone."""
 
-from odet.config.sections import Section
-from odet.config.settings import loader_settings, runner_settings
-from odet.findings import OdetError, did_you_mean
+from odet.config.dump import has_source
+from odet.config.sections import Section, flatten
+from odet.config.settings import SEEDS, loader_settings, runner_settings
+from odet.findings import Finding, OdetError, did_you_mean
 
 
 def require_sections(root: Section, *keys: str) -> None:
@@ -25,12 +26,12 @@ def require_trainable(root: Section, splits: list[str]) -> None:
     for split in splits:
         loader_settings(root, split)
     seed = root.get("seed", 0)
-    if type(seed) is not int or not 0 <= seed < 2**31:
+    if type(seed) is not int or seed not in SEEDS:
         raise OdetError(
             f"{seed!r} is not a seed.",
             code="bad-config",
             where="seed",
-            remedy=f"Give a whole number from 0 to {2**31 - 1}.",
+            remedy=f"Give a whole number from 0 to {SEEDS[-1]}.",
         )
     for hook in root.sections("checkpoint_config") + root.sections("evaluation"):
         if "://" in str(hook.get("out_dir")):
@@ -40,3 +41,17 @@ def require_trainable(root: Section, splits: list[str]) -> None:
                 where=hook.key_of("out_dir"),
                 remedy="Mount the storage, and give the folder.",
             )
+
+
+def check_savable(cfg: object) -> list[Finding]:
+    return [
+        Finding(
+            "unsavable-setting",
+            "note",
+            key,
+            f"The saved config holds this {type(value).__name__} as text, so it will not train.",
+            "To make it whole, use plain values, or a class or function from a module.",
+        )
+        for key, value in flatten(Section.of(cfg).values)
+        if "." in key and not has_source(value)  # A top-level variable does nothing by itself.
+    ]

@@ -4,7 +4,7 @@ import gc
 import json
 import re
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,14 +13,17 @@ from xml.etree.ElementTree import ParseError
 from odet.checks.tracebacks import describe, first_cause, frames_of, is_users_file
 from odet.config.components import parameter_names
 from odet.config.sections import Section, flatten
+from odet.config.splits import sources
 from odet.findings import Finding, OdetError, did_you_mean
 
 _UNREGISTERED = re.compile(
     r"(?P<name>[\w.]+) is not (?:registered )?in the (?P<registry>.+?) registry"
     r"|Unrecognized (?P<layer>\w+) type (?P<layer_name>\w+)"
 )
-_UNEXPECTED_ARGUMENT = re.compile(r"(\w+)\.__init__\(\) got an unexpected keyword argument '(\w+)'")
+_UNEXPECTED_ARGUMENT = re.compile(r"(\w+)\.\w+\(\) got an unexpected keyword argument '(\w+)'")
 _POLICY_HOOK = re.compile(r"(\w+)((?:Lr|Momentum)UpdaterHook)")
+_UNUSABLE_METRIC = re.compile(r"'(metric \S+ is not supported|\w+ is not in results)'")
+_NO_SUCH_FILE = re.compile(r"No such file or directory: '(.+)'")
 _MESSAGE_LINES = 6
 
 
@@ -33,6 +36,8 @@ def diagnose(error: BaseException, cfg: Any = None) -> Finding:
         or _unknown_type(cause, root)
         or _unknown_argument(cause, root)
         or _unreadable_annotations(cause, root)
+        or _unknown_metric(cause)
+        or _missing_file(cause, root)
         or _crash(error)
     )
     names_a_key = finding.where.split(".")[0] in root.values and not Path(finding.where).exists()
@@ -55,7 +60,6 @@ def _unknown_type(error: BaseException, root: Section) -> Finding | None:
         setting, name = "policy", policy[1]
         known = {key.removesuffix(policy[2]) for key in known if key.endswith(policy[2])}
     keys = _keys_of(root, lambda key, value: key.endswith(setting) and _same_name(value, name))
-    # Prefer where it is used to a top-level variable that only holds it.
     where = next((key for key in keys if key.endswith(f".{setting}")), setting)
     return Finding(
         "unknown-type",
@@ -116,6 +120,34 @@ def _unreadable_annotations(error: BaseException, root: Section) -> Finding | No
     )
 
 
+def _unknown_metric(error: BaseException) -> Finding | None:
+    match = _UNUSABLE_METRIC.fullmatch(str(error)) if isinstance(error, KeyError) else None
+    if match is None:
+        return None
+    remedy = "COCO data takes bbox, segm (with a mask head) or proposal; VOC data, mAP or recall."
+    return Finding("unknown-metric", "error", "evaluation.metric", f"{error.args[0]}.", remedy)
+
+
+def _missing_file(error: BaseException, root: Section) -> Finding | None:
+    match = _NO_SUCH_FILE.search(describe(error))
+    if match is None:
+        return None
+    file = Path(match[1])
+    keys = [
+        source.key_of("img_prefix")
+        for split in ("train", "val", "test")
+        for source in sources(root, split)
+        if isinstance(prefix := source.get("img_prefix", ""), str)
+        and (folder := Path(source.get("data_root", ""), prefix)).parts
+        and file.is_relative_to(folder)
+    ]
+    if not keys:
+        return None
+    message = f"The data set names {file}, which does not exist."
+    remedy = f"Restore the file, or correct {keys[0]} or the annotations."
+    return Finding("missing-data", "error", str(file), message, remedy)
+
+
 def _crash(error: BaseException) -> Finding:
     cause, frames = first_cause(error), frames_of(error)
     own = [frame for frame in frames if is_users_file(frame.filename)]
@@ -130,7 +162,7 @@ def _crash(error: BaseException) -> Finding:
         "error",
         f"{shown.filename}:{shown.lineno}",
         "\n".join(lines),
-        "The log has the whole traceback, and --pdb stops there.",
+        "--pdb stops there. The .log file in the work folder has the whole traceback.",
     )
     if isinstance(cause, ModuleNotFoundError):
         remedy = f"Install the package that provides {cause.name}."
@@ -138,7 +170,8 @@ def _crash(error: BaseException) -> Finding:
     return finding
 
 
-def _keys_of(root: Section, wanted: Any) -> list[str]:
+def _keys_of(root: Section, wanted: Callable[[str, Any], bool]) -> list[str]:
+    """Where a value is used comes before a top-level variable that only holds it."""
     keys = [key for key, value in flatten(root.values) if wanted(key, value)]
     return sorted(keys, key=lambda key: not key.startswith(("data.", "model.")))
 

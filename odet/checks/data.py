@@ -1,7 +1,8 @@
 """What can be told from a config's data."""
 
-from collections.abc import Sized
+from collections.abc import Sequence, Sized
 from pathlib import Path
+from typing import Any
 
 from odet.config.sections import Section
 from odet.config.splits import missing_paths
@@ -35,24 +36,56 @@ def require_pictures(dataset: Sized | None, split: str) -> None:
         )
 
 
-def check_datasets(data: Datasets) -> list[Finding]:
+def check_datasets(root: Section, data: Datasets) -> list[Finding]:
     require_pictures(data.train, "train")
     require_pictures(data.val, "val")
-    return check_class_order(data.train)
+    labels = label_names(data.train)
+    findings = _check_configured_order(data.train) + _check_class_count(root, data.train)
+    if data.val is not None:
+        findings += check_same_labels(labels, "training", data.val, "val")
+    return findings
 
 
-def check_class_order(dataset: object) -> list[Finding]:
+def check_same_labels(
+    labels: Sequence[str], origin: str, dataset: Any, split: str
+) -> list[Finding]:
+    """Whether a split means by each label what the model learnt it to mean."""
+    actual = label_names(dataset)
+    if not (labels and actual) or tuple(labels) == actual:
+        return []
+    message = f"Its labels are {_listing(actual)}, but those of {origin} are {_listing(labels)}."
+    remedy = "Give both the same classes in the same order, or the scores mean nothing."
+    return [Finding("class-order", "warning", f"data.{split}", message, remedy)]
+
+
+def _check_configured_order(dataset: Any) -> list[Finding]:
     configured = tuple(getattr(next(built_sources(dataset)), "CLASSES", None) or ())
     actual = label_names(dataset)
     if not configured or configured == actual:
         return []
-    return [
-        Finding(
-            "class-order",
-            "warning",
-            "data.train.classes",
-            f"Labels follow the annotation file ({some_of(actual, 6)}), "
-            f"not `classes` ({some_of(configured, 6)}). odet records the true order.",
-            "List `classes` with the file's names in the file's order: other tools trust it.",
-        )
-    ]
+    message = (
+        f"Labels follow the annotation file ({_listing(actual)}), not `classes` "
+        f"({_listing(configured)}). A name that the file lacks goes last."
+    )
+    remedy = "List the file's names in the file's order: other tools trust `classes`."
+    return [Finding("class-order", "warning", "data.train.classes", message, remedy)]
+
+
+def _check_class_count(root: Section, dataset: Any) -> list[Finding]:
+    labels = label_names(dataset)
+    things = getattr(next(built_sources(dataset)), "THING_CLASSES", labels)  # Panoptic data.
+    counts = {
+        part.key_of("num_classes"): part.get("num_classes")
+        for part in root.walk("model")
+        if part.get("num_classes")
+    }
+    # One match is enough: a head for proposals or stuff has a count of its own.
+    if not (labels and counts) or {len(labels), len(things)} & set(counts.values()):
+        return []
+    key, count = next(iter(counts.items()))
+    message = f"The model has {count} classes, and the data {len(labels)}: {_listing(labels)}."
+    return [Finding("class-count", "warning", key, message, f"Set it to {len(labels)}.")]
+
+
+def _listing(names: Sequence[str]) -> str:
+    return some_of(names, 6)

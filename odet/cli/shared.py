@@ -43,6 +43,7 @@ def add_config_arguments(parser: argparse.ArgumentParser, *old_spellings: str) -
         metavar="KEY=VALUE",
         help="override one setting, such as a.b.0.c=1; repeatable",
     )
+    parser.add_argument("--pdb", action="store_true", help="open the debugger at a crash")
     parser.add_argument(
         "--trust-checkpoint",
         action="store_true",

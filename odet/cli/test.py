@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         dest="eval_options",
         help="arguments for the data set's evaluate or format_results",
     )
-    results.add_argument("--work-dir", help="write the scores and a log into this folder")
+    results.add_argument("--work-dir", help="write a log, and any scores, into this folder")
     results.add_argument("--out", type=_pickle_file, metavar="FILE.pkl", help="save the results")
     results.add_argument("--show", action="store_true", help="show each picture in a window")
     results.add_argument("--show-dir", type=Path, help="draw the pictures into this folder")
@@ -56,6 +56,7 @@ def run(args: argparse.Namespace) -> int:
         work_dir=args.work_dir,
         device=shared.device_name(args),
         trust_checkpoint=args.trust_checkpoint,
+        pdb=args.pdb,
     )
     with run_environment(), diagnosed(args.config, options) as loaded:
         from odet.runs.testing import Outputs, run_test  # Needs what loading imports.

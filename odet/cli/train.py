@@ -6,6 +6,7 @@ from typing import Any
 from odet.cli import shared
 from odet.cluster.launchers import cluster_sign, rank, world_size
 from odet.config.overrides import parse_assignments
+from odet.config.settings import SEEDS
 from odet.rehearsal.entry import run_rehearsal
 from odet.reporting.terminal import say
 from odet.runs.entry import start_training
@@ -16,7 +17,7 @@ SUMMARY = "Rehearse a config, or train it."
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_config_arguments(parser, "--options")
-    parser.add_argument("--seed", type=int, help="default: the config's, else drawn and recorded")
+    parser.add_argument("--seed", type=_seed, help="default: the config's, else drawn and recorded")
     parser.add_argument("--diff-seed", action="store_true", help="seed each rank's model apart")
     parser.add_argument("--deterministic", action="store_true", help="use repeatable kernels")
     parser.add_argument("--no-validate", action="store_true", help="do not evaluate")
@@ -30,7 +31,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--world-size", type=_positive, metavar="N", help="how many devices the real run will have"
     )
     rehearsal.add_argument("--strict", action="store_true", help="count warnings as errors")
-    rehearsal.add_argument("--pdb", action="store_true", help="open the debugger at a crash")
 
     folder = parser.add_argument_group("run folder")
     folder.add_argument("--work-dir", help="default: the config's, else work_dirs/<config name>")
@@ -45,6 +45,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a count of 1 or more")
+    return int(text)
+
+
+def _seed(text: str) -> int:
+    if not text.isdecimal() or int(text) not in SEEDS:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0 to {SEEDS[-1]}")
     return int(text)
 
 

@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -54,17 +55,22 @@ def refuse_job_without_gpu() -> None:
         )
 
 
+def made_current(device: torch.device) -> AbstractContextManager[Any]:
+    """So that a plain `.cuda()` in the user's code means this device."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
 @contextmanager
 def ranks_joined(device: torch.device, dist_params: Mapping[str, Any]) -> Iterator[None]:
-    """Make `device` current and, in a job of several ranks, hold their process group."""
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
+    """In a job of several ranks, hold their process group."""
     if world_size() == 1 or distributed.is_initialized():
         yield
         return
     settings = dict(dist_params)
     os.environ.setdefault("MASTER_PORT", str(settings.pop("port", 29500)))
     settings["backend"] = settings.get("backend", "nccl") if device.type == "cuda" else "gloo"
+    # The other ranks wait while rank 0 scores, which can outlast NCCL's ten minutes.
+    settings["timeout"] = timedelta(seconds=settings.get("timeout", 3600))
     distributed.init_process_group(**settings)
     try:
         yield

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from odet.compat import setup
-from odet.findings import OdetError
+from odet.findings import Finding, OdetError
 from odet.flags import on_odps
 
 _DEFAULT_BUCKET = "/data/oss_bucket_0"
@@ -57,3 +57,17 @@ def on_bucket(work_dir: Path) -> Path:
     if on_odps() and work_dir.parts[:1] == ("work_dirs",):
         return bucket() / work_dir
     return work_dir
+
+
+def find_on_bucket(checkpoint: str) -> str:
+    """The path at which a checkpoint named `work_dirs/...` is, now that runs go to the bucket."""
+    moved = on_bucket(Path(checkpoint))
+    return str(moved) if moved.exists() else checkpoint
+
+
+def check_on_bucket(run_folder: Path) -> list[Finding]:
+    if not on_odps() or run_folder.resolve().is_relative_to(bucket().resolve()):
+        return []
+    message = f"The run folder is not on the bucket, {bucket()}, so it goes when the worker does."
+    remedy = "Choose a --work-dir under work_dirs/."
+    return [Finding("off-bucket", "warning", str(run_folder), message, remedy)]

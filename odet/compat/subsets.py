@@ -11,6 +11,7 @@ from odet.findings import OdetError
 # truth from `img_ids`, so the kept pictures are scored against just their own.
 _PER_PICTURE = ("data_infos", "img_ids", "proposals", "flag")
 _PICTURES_SEARCHED = 200
+_REJECTIONS_IN_A_ROW = 300
 
 
 def keep_few_pictures(dataset: Any, count: int) -> None:
@@ -31,6 +32,31 @@ def keep_few_pictures(dataset: Any, count: int) -> None:
             setattr(dataset, name, entries[kept])
         elif entries is not None and len(entries) == total:
             setattr(dataset, name, [entries[index] for index in kept])
+    limit_redraws(dataset)
+
+
+def limit_redraws(dataset: Any) -> None:
+    """MMDetection draws again for ever while the pipeline rejects samples. Make it give up."""
+    if hasattr(dataset, "prepare_train_img"):
+        dataset.prepare_train_img = _LimitedRejections(dataset)
+
+
+class _LimitedRejections:
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+        self._in_a_row = 0
+
+    def __call__(self, index: int) -> Any:
+        sample = type(self._dataset).prepare_train_img(self._dataset, index)
+        self._in_a_row = 0 if sample is not None else self._in_a_row + 1
+        if self._in_a_row >= _REJECTIONS_IN_A_ROW:
+            raise OdetError(
+                f"The pipeline rejected {self._in_a_row} samples in a row.",
+                code="empty-split",
+                where="data.train",
+                remedy="Loosen the filter or crop that leaves no box.",
+            )
+        return sample
 
 
 def _is_empty(dataset: Any, index: int) -> bool:

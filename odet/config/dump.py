@@ -6,6 +6,7 @@ MMCV's `pretty_text` does not escape strings, so a quote in a class name becomes
 import keyword
 import math
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +15,7 @@ import numpy as np
 from odet.config.sections import Section
 
 HEADER = "# Saved by odet, config format 1: the settings that ran, with nothing left to inherit.\n"
+_LITERALS = (type(None), bool, int, float, bytes, range)
 _WIDTH = 100
 _INDENT = "    "
 
@@ -59,8 +61,19 @@ def _atom(value: Any) -> str:
         return repr(str(value)).replace("{{", r"{\x7b")
     if isinstance(value, float) and not math.isfinite(value):
         return f"float('{value}')"
-    if value is None or type(value) in (bool, int, float, bytes, range, set):
+    if isinstance(value, set):  # Its order differs from process to process.
+        return f"set([{', '.join(sorted(map(value_text, value)))}])"
+    if not has_source(value):
+        return _atom(re.sub(r" at 0x\w+", "", repr(value)))
+    if isinstance(value, _LITERALS):
         return repr(value)
-    if "<" not in getattr(value, "__qualname__", "<"):  # A class or function with a global name.
-        return f"__import__('importlib').import_module({value.__module__!r}).{value.__qualname__}"
-    return _atom(repr(value))
+    return f"__import__('importlib').import_module({value.__module__!r}).{value.__qualname__}"
+
+
+def has_source(value: Any) -> bool:
+    """Whether a setting can be written as Python that gives it back."""
+    if isinstance(value, list | tuple):
+        return all(map(has_source, value))
+    has_global_name = "<" not in getattr(value, "__qualname__", "<")
+    is_data = isinstance(value, Mapping | set | str | os.PathLike | np.generic | np.ndarray)
+    return has_global_name or is_data or type(value) in _LITERALS

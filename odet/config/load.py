@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import pkgutil
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from odet.compat import setup
 from odet.compat.config_files import check_syntax, locate
 from odet.config.overrides import apply_overrides, misspelt_overrides
 from odet.config.sections import Section, flatten, plain
-from odet.findings import Finding, OdetError, UsageError
+from odet.findings import Finding, OdetError, UsageError, did_you_mean
 
 if TYPE_CHECKING:
     from mmcv import Config
@@ -151,5 +152,9 @@ def _import_custom_modules(settings: Mapping[str, Any] | None) -> None:
                 f"Importing {name!r} failed: {error}.",
                 code="missing-module",
                 where="custom_imports",
-                remedy=f"Install it, or run from the folder that holds it, not {Path.cwd()}.",
+                remedy=did_you_mean(
+                    name,
+                    {module.name for module in pkgutil.iter_modules(["."])} - {name},
+                    f"Install it, or run from the folder that holds it, not {Path.cwd()}.",
+                ),
             ) from error

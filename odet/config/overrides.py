@@ -71,14 +71,27 @@ def _assigned(node: Any, path: list[str], value: Any, key: str) -> Any:
 
 
 def misspelt_overrides(values: Mapping[str, Any], overrides: Iterable[str]) -> list[Finding]:
-    """Overrides that make a new top-level key next to one that is spelt almost the same."""
+    """Overrides that make a new key next to one that is spelt almost the same."""
     findings = []
     for key in overrides:
-        name = key.partition(".")[0]
-        if name not in values and (near := near_names(name, values, cutoff=0.85)):
+        siblings, name = _first_new_name(values, key.split("."))
+        if near := near_names(name, siblings, cutoff=0.85):
             message = f"The config has no {name!r}, so this adds a new setting."
             remedy = f"Did you mean {near[0]!r}?"
             findings.append(
                 Finding("unknown-override", "warning", f"override {key}", message, remedy)
             )
     return findings
+
+
+def _first_new_name(node: Any, path: list[str]) -> tuple[list[str], str]:
+    """The names at the place where `path` leaves the config, and the name that it adds there."""
+    for name in path:
+        entries = dict(enumerate(node)) if isinstance(node, list | tuple) else node
+        named = (
+            {str(key): item for key, item in entries.items()} if isinstance(entries, dict) else {}
+        )
+        if name not in named:
+            return list(named), name
+        node = named[name]
+    return [], ""

@@ -10,6 +10,8 @@ from odet.findings import OdetError
 DEBUG_FOLDER = "debug"
 """Inside the run folder: where rehearsals and runs on cut data write."""
 
+SEEDS = range(2**31)
+
 # What decides the course of training. A resumed run must agree with its checkpoint on these.
 _EXPERIMENT = (
     *("model", "train_cfg", "test_cfg"),
@@ -74,7 +76,16 @@ def loader_settings(root: Section, split: str) -> dict[str, Any]:
     if "workers_per_gpu" in data:
         settings["workers_per_gpu"] = data["workers_per_gpu"]
     defaults = {"samples_per_gpu": 2 if training else 1, "workers_per_gpu": 2, "shuffle": training}
-    return {**defaults, **settings}
+    settings = {**defaults, **settings}
+    for name, least in (("samples_per_gpu", 1), ("workers_per_gpu", 0)):
+        if type(settings[name]) is not int or settings[name] < least:
+            raise OdetError(
+                f"{settings[name]!r} is not a count.",
+                code="bad-config",
+                where=f"data.{name}",
+                remedy=f"Give a whole number, {least} or more.",
+            )
+    return settings
 
 
 def resume_source(root: Section) -> str | None:
@@ -102,9 +113,9 @@ def scale_learning_rate(root: Section, world_size: int) -> None:
         scaling.set("enable", False)
 
 
-def experiment_settings(root: Section, world_size: int) -> dict[str, str]:
+def experiment_settings(root: Section) -> dict[str, str]:
     """The model, data and schedule as text by dotted key, for comparing two runs."""
-    settings = flatten({name: root.get(name) for name in _EXPERIMENT} | {"world size": world_size})
+    settings = flatten({name: root.get(name) for name in _EXPERIMENT})
     return {
         key: value_text(list(value) if isinstance(value, tuple) else value)
         for key, value in settings

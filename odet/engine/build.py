@@ -11,11 +11,12 @@ from mmcv import Config
 from mmcv.runner import HOOKS, RUNNERS, get_dist_info
 from mmdet.core import build_optimizer
 from mmdet.utils import get_root_logger
+from torch.utils.data import DataLoader
 
 from odet.config.dump import config_text
 from odet.config.load import copy_config
 from odet.config.sections import Section
-from odet.config.settings import experiment_settings, runner_settings
+from odet.config.settings import experiment_settings, resume_source, runner_settings
 from odet.engine.datasets import Datasets, label_names, workflow
 from odet.engine.evaluation import Evaluation
 from odet.engine.loader import build_loader
@@ -29,7 +30,11 @@ def build_runner(cfg: Config, data: Datasets, device: torch.device) -> Runner:
     """A runner at step 0, ready to load or resume. `cfg` must have `seed` and `work_dir`."""
     rank, world_size = get_dist_info()
     meta = _meta(cfg, data, device)
-    settings = experiment_settings(Section.of(cfg), world_size)
+    settings = experiment_settings(Section.of(cfg)) | {
+        "number of devices": str(world_size),
+        "training pictures": str(len(data.train)),
+        **{f"label {label}": repr(name) for label, name in enumerate(meta["CLASSES"])},
+    }
     cfg = copy_config(cfg)  # MMCV's builders consume parts of it.
     seed = cfg.seed + rank if cfg.get("diff_seed") else cfg.seed
     seed_everything(seed)
@@ -51,7 +56,7 @@ def build_runner(cfg: Config, data: Datasets, device: torch.device) -> Runner:
     loaders = {"train": build_loader(cfg, "train", data.train)}
     if data.val_for_loss is not None:
         loaders["val"] = build_loader(cfg, "train", data.val_for_loss)
-    runner.prepare(loaders, workflow(cfg), seed, settings)
+    runner.prepare(loaders, workflow(cfg), seed, settings, resume_source(Section.of(cfg)))
 
     runner.register_training_hooks(
         lr_config=cfg.get("lr_config"),
@@ -62,10 +67,15 @@ def build_runner(cfg: Config, data: Datasets, device: torch.device) -> Runner:
         custom_hooks_config=cfg.get("custom_hooks"),
     )
     if data.val is not None:
-        evaluation = {"by_epoch": runner.by_epoch, **(cfg.get("evaluation") or {})}
-        evaluation["by_epoch"] &= runner.by_epoch
-        runner.register_hook(Evaluation(build_loader(cfg, "val", data.val), **evaluation), "LOW")
+        runner.register_hook(build_evaluation(cfg, build_loader(cfg, "val", data.val)), "LOW")
     return runner
+
+
+def build_evaluation(cfg: Config, loader: DataLoader[Any]) -> Evaluation:
+    settings = dict(cfg.get("evaluation") or {})
+    if runner_settings(Section.of(cfg)).get("max_epochs") is None:
+        settings["by_epoch"] = False
+    return Evaluation(loader, **settings)
 
 
 def _configured_runner(kind: str | type) -> type:
@@ -95,8 +105,17 @@ def _meta(cfg: Config, data: Datasets, device: torch.device) -> dict[str, Any]:
         f"torch {torch.__version__}, {device_name}, {platform.platform()}",
         "mmcv_version": mmcv.__version__,
         "mmdet_version": mmdet.__version__,
-        "config": config_text(cfg),
+        "config": config_text(_from_the_start(cfg)),
         "seed": cfg.seed,
         "exp_name": Path(cfg.filename or "config.py").name,
         "CLASSES": label_names(data.train),
     }
+
+
+def _from_the_start(cfg: Config) -> Config:
+    """The experiment without how this process took it up, so that it gives the whole run again."""
+    root = Section.of(cfg := copy_config(cfg))
+    root.drop("auto_resume")
+    for section in [root, *root.sections("custom_hooks")]:
+        section.set("resume_from", None)
+    return cfg

@@ -11,11 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 from mmcv.runner import CheckpointLoader
-from mmdet.utils import get_root_logger
 from torch import nn
 
 from odet.compat.checkpoints import load_from_local
-from odet.findings import OdetError
+from odet.findings import OdetError, some_of
 
 FORMAT_VERSION = 1
 
@@ -40,8 +39,11 @@ class Checkpoint:
         """Open a path or any address that MMCV knows. A file's tensors are read when used."""
         name = str(name)
         if "://" in name:
-            content = CheckpointLoader.load_checkpoint(name, "cpu", get_root_logger())
+            content = CheckpointLoader.load_checkpoint(name, "cpu", "silent")
         else:
+            # Not `latest.pth` itself, which may come to point elsewhere.
+            if Path(name).name == "latest.pth" and Path(name).is_symlink():
+                name = str(Path(name).parent / Path(name).readlink())
             content = load_from_local(name, lazy=True)
         if not isinstance(content, dict):
             raise OdetError(
@@ -88,6 +90,18 @@ class Checkpoint:
         uncounted = re.search(rf"iter_{self.meta['iter'] + 1}\.", self.name) is not None
         return Progress(self.meta["iter"] + uncounted, self.meta["epoch"], None)
 
+    @property
+    def place(self) -> float:
+        """How far the run had come, for ordering its checkpoints.
+
+        In epochs if it has any, since a change of batch size renumbers the steps.
+        """
+        progress = self.progress
+        if progress.step_in_epoch is not None:  # Even the last step comes before the epoch's end.
+            return progress.epoch + progress.step_in_epoch / (self.state["steps_per_epoch"] + 1)
+        by_epoch = progress.epoch > 0 if self.state else "iter_" not in Path(self.name).name
+        return progress.epoch if by_epoch else progress.iter
+
 
 def write_checkpoint(content: dict[str, Any], path: Path) -> None:
     """The name appears only once the file is whole."""
@@ -125,6 +139,18 @@ def portable(value: Any, key: str) -> Any:
         where=key,
         remedy="Store tensors, numbers, strings, lists and dictionaries only.",
     )
+
+
+def load_all_weights(model: nn.Module, saved: Checkpoint) -> None:
+    """Load a checkpoint that must be of this very model."""
+    if unfilled := load_weights(model, saved.weights):
+        raise OdetError(
+            f"It has no fitting weights for {some_of(unfilled)}.",
+            code="checkpoint-mismatch",
+            where=saved.name,
+            remedy="Use the config that trained it, which its run folder holds. "
+            "To start another model from these weights, name the file in load_from.",
+        )
 
 
 def load_weights(model: nn.Module, weights: Mapping[str, torch.Tensor]) -> list[str]:

@@ -9,11 +9,11 @@ from typing import Any
 from mmdet.core import EvalHook
 from torch import distributed
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils.data import DataLoader
 
 from odet.config.components import parameter_names
 from odet.engine.hooks import EngineHook
 from odet.engine.inference import predict
-from odet.engine.loader import Loader
 from odet.engine.quiet import prints_logged
 from odet.findings import OdetError, did_you_mean
 
@@ -26,7 +26,7 @@ class Evaluation(EvalHook, EngineHook):
 
     def __init__(
         self,
-        dataloader: Loader,
+        dataloader: DataLoader[Any],
         *,
         broadcast_bn_buffer: bool = True,
         tmpdir: str | None = None,

@@ -14,12 +14,14 @@ from typing import Any
 
 from mmcv.runner import HOOKS, BaseRunner, EpochBasedRunner, IterBasedRunner
 from mmcv.runner.checkpoint import get_state_dict, weights_to_cpu
+from torch.optim import Optimizer
 
 from odet.engine import state
 from odet.engine.checkpoints import (
     FORMAT_VERSION,
     Checkpoint,
     Progress,
+    load_all_weights,
     load_weights,
     portable,
     write_checkpoint,
@@ -27,7 +29,6 @@ from odet.engine.checkpoints import (
 from odet.engine.hooks import EngineHook
 from odet.engine.loader import Loader
 from odet.engine.seeding import derive_seed, seed_everything
-from odet.findings import OdetError, some_of
 from odet.flags import on_odps
 
 # After evaluation (70), so that a checkpoint knows its own score, and before the loggers (90).
@@ -55,12 +56,21 @@ class Runner(BaseRunner):
         workflow: list[tuple[str, int]],
         seed: int,
         settings: dict[str, str],
+        started_from: str | None,
     ) -> None:
         """Take what MMCV's constructor has no arguments for. `loaders` is keyed by phase."""
         self.train_loader = loaders["train"]
         self._loaders, self._workflow, self._seed = loaders, workflow, seed
-        self._settings = settings
+        self.settings, self._started_from = settings, started_from
         self._attributes = state.ModuleAttributes(self.model.module)
+        self._optimizers_as_built = {
+            name: state.group_settings(optimizer) for name, optimizer in self.optimizers.items()
+        }
+
+    @property
+    def optimizers(self) -> dict[str, Optimizer]:
+        """By name. MMCV holds either one optimizer or a dictionary of them."""
+        return self.optimizer if isinstance(self.optimizer, dict) else {"": self.optimizer}
 
     def run_workflow(self) -> None:
         try:
@@ -129,9 +139,8 @@ class Runner(BaseRunner):
         self.notify("after_save", path, save_optimizer)
 
     def _optimizer_state(self) -> dict[str, Any]:
-        if isinstance(self.optimizer, dict):
-            return {name: optimizer.state_dict() for name, optimizer in self.optimizer.items()}
-        return self.optimizer.state_dict()
+        states = {name: optimizer.state_dict() for name, optimizer in self.optimizers.items()}
+        return states if isinstance(self.optimizer, dict) else states[""]
 
     def _state(self, with_gradients: bool) -> dict[str, Any]:
         progress = self.progress
@@ -140,7 +149,9 @@ class Runner(BaseRunner):
             "version": FORMAT_VERSION,
             "progress": asdict(progress),
             "steps_per_epoch": len(self.train_loader),
-            "settings": self._settings,
+            "settings": self.settings,
+            "started_from": self._started_from,
+            "optimizers_as_built": self._optimizers_as_built,
             "attributes": self._attributes.changed(),
             "hooks": {name: hook.state_dict() for name, hook in state.stateful_hooks(self.hooks)},
             "gradients": gradients if with_gradients else {},
@@ -157,13 +168,7 @@ class Runner(BaseRunner):
             return  # An EMA hook's own `resume_from` must not undo the run's.
         saved = Checkpoint.read(checkpoint)
         self._set_progress(saved.progress, saved.state.get("steps_per_epoch"))
-        if unfilled := load_weights(self.model.module, saved.weights):
-            raise OdetError(
-                f"It has no fitting weights for {some_of(unfilled)}.",
-                code="cannot-resume",
-                where=checkpoint,
-                remedy="To start another model from these weights, name the file in load_from.",
-            )
+        load_all_weights(self.model.module, saved)
         if resume_optimizer:
             self._restore_optimizers(saved)
         for key in saved.meta.keys() - self.meta.keys() - {"odet", "epoch", "iter", "time"}:
@@ -174,11 +179,11 @@ class Runner(BaseRunner):
         stored = saved.content.get("optimizer")
         if stored is None:
             self.logger.warning("%s has no optimizer state, which starts afresh.", saved.name)
-        elif isinstance(self.optimizer, dict):
-            for name, optimizer in self.optimizer.items():
-                state.restore_optimizer(optimizer, stored[name])
-        else:
-            state.restore_optimizer(self.optimizer, stored)
+            return
+        states = stored if isinstance(self.optimizer, dict) else {"": stored}
+        for name, optimizer in self.optimizers.items():
+            as_built = saved.state.get("optimizers_as_built", {}).get(name)
+            state.restore_optimizer(optimizer, states[name], as_built)
 
     def _finish_resume(self, saved: Checkpoint) -> None:
         self._resuming = None

@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from mmcv import Config
 
+from odet.config.settings import SEEDS
+
 
 def derive_seed(*place: int | str) -> int:
     """A 32-bit seed. Changing the derivation would change the course of resumed runs."""
@@ -21,7 +23,7 @@ def derive_seed(*place: int | str) -> int:
 
 
 def draw_seed() -> int:
-    return random.SystemRandom().randrange(2**31)
+    return random.SystemRandom().choice(SEEDS)
 
 
 def seed_host(seed: int) -> None:

@@ -78,17 +78,29 @@ def restore_gradients(model: nn.Module, gradients: dict[str, torch.Tensor]) -> N
             parameter.grad = gradients[name].to(parameter.device, copy=True)
 
 
-def restore_optimizer(optimizer: Optimizer, saved: dict[str, Any]) -> None:
-    """Load the optimizer's state. A rate or other setting that the config changed stays changed."""
-    groups = []
-    for configured, stored in zip(optimizer.param_groups, saved["param_groups"], strict=True):
-        group = dict(stored)
-        for name, value in configured.items():
-            # Schedule hooks keep what the config gave them under `initial_<name>`.
-            if name != "params" and stored.get(f"initial_{name}", stored.get(name)) != value:
+def group_settings(optimizer: Optimizer) -> list[dict[str, Any]]:
+    """The rate and other settings of each parameter group, as they are now."""
+    return [
+        {name: value for name, value in group.items() if name != "params"}
+        for group in optimizer.param_groups
+    ]
+
+
+def restore_optimizer(
+    optimizer: Optimizer, saved: dict[str, Any], as_built: list[dict[str, Any]] | None
+) -> None:
+    """Load the optimizer's state, except for the settings that the config has changed since.
+
+    `as_built` is `group_settings` from the start of the saved run. A stock checkpoint has none.
+    """
+    groups = [dict(group) for group in saved["param_groups"]]
+    # Schedule hooks keep what the config gave them under `initial_<name>`.
+    then = as_built or [{k: g.get(f"initial_{k}", v) for k, v in g.items()} for g in groups]
+    for group, before, now in zip(groups, then, group_settings(optimizer), strict=True):
+        for name, value in now.items():
+            if name not in before or before[name] != value:
                 group[name] = value
                 group.pop(f"initial_{name}", None)
-        groups.append(group)
     # Copies, because torch would keep tensors that are mapped from the checkpoint's file.
     state = {
         index: {k: v.clone() if isinstance(v, torch.Tensor) else v for k, v in entry.items()}

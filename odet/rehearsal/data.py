@@ -5,12 +5,13 @@ from pathlib import Path
 from mmcv import Config
 from mmdet.datasets import DATASETS
 
-from odet.checks.data import check_class_order, list_paths, require_pictures
+from odet.checks.data import check_datasets, list_paths
+from odet.compat.subsets import limit_redraws
 from odet.config.components import component_class
 from odet.config.sections import Section
 from odet.config.splits import locations, missing_paths, sources
 from odet.debug.effects import train_with_val_dataset, validation_partner
-from odet.engine.datasets import build_training_split, used_splits
+from odet.engine.datasets import build_datasets, built_sources, used_splits
 from odet.engine.loader import build_loader
 from odet.findings import Finding, OdetError
 from odet.flags import set_default
@@ -21,8 +22,10 @@ from odet.rehearsal.standins import use_standins
 ASSUMED_STEPS_PER_EPOCH = 1000
 
 
-def choose_data(cfg: Config, root: Section, scratch: Path, world_size: int, report: Report) -> int:
-    """Point the config at data that is here, and return the real run's steps in an epoch."""
+def choose_data(
+    cfg: Config, root: Section, scratch: Path, world_size: int, report: Report
+) -> int | None:
+    """Point the config at data that is here. Returns the real epoch's steps, if known."""
     absent_train, absent_val = missing_paths(root, "train"), missing_paths(root, "val")
     val_can_train = not absent_val and _val_has_all_that_training_reads(root)
     if not absent_train:
@@ -35,7 +38,7 @@ def choose_data(cfg: Config, root: Section, scratch: Path, world_size: int, repo
             )
         if not val_can_train:
             set_default("TRAIN_WITH_VAL_DATASET", False)
-        return _study_training_split(cfg, world_size, report)
+        return _study_real_data(cfg, world_size, report)
 
     if val_can_train:
         train_with_val_dataset(root)
@@ -58,7 +61,7 @@ def choose_data(cfg: Config, root: Section, scratch: Path, world_size: int, repo
     report.untested.append(
         f"the training data: not here, so an epoch was taken to be {ASSUMED_STEPS_PER_EPOCH} steps"
     )
-    return ASSUMED_STEPS_PER_EPOCH
+    return None
 
 
 def _val_has_all_that_training_reads(root: Section) -> bool:
@@ -77,11 +80,13 @@ def _can_read(source: Section, partner: Section) -> bool:
     return same_format and kinds <= locations(partner).keys()
 
 
-def _study_training_split(cfg: Config, world_size: int, report: Report) -> int:
-    """Open the split as the real run will, which the debug flags would otherwise hide."""
-    dataset = build_training_split(cfg)
-    require_pictures(dataset, "train")
-    report.findings += check_class_order(dataset)
+def _study_real_data(cfg: Config, world_size: int, report: Report) -> int:
+    """Open the splits as the real run will, which the debug flags would otherwise hide."""
+    data = build_datasets(cfg)
+    report.findings += check_datasets(Section.of(cfg), data)
+    dataset = data.train
+    for source in built_sources(dataset):
+        limit_redraws(source)
     for index in {0, len(dataset) - 1}:
         dataset[index]
     report.untested.append("most pictures and annotations: only a few were opened")

@@ -26,8 +26,7 @@ class Tour(EngineHook):
 
     def before_run(self, runner: Any) -> None:
         # The tour skips warm-up, often with random weights. Diverging would be its own doing.
-        optimizers = runner.optimizer
-        for optimizer in optimizers.values() if isinstance(optimizers, dict) else [optimizers]:
+        for optimizer in runner.optimizers.values():
             optimizer.register_step_pre_hook(_limit_gradients)
         if not runner.by_epoch:
             self._visit(runner, self._steps_ahead(runner))
@@ -76,8 +75,7 @@ class Witness(EngineHook):
         self._clock.enter("train")
 
     def after_train_iter(self, runner: Any) -> None:
-        if runner.iter == 0:
-            _require_finite_losses(runner)
+        _require_finite_losses(runner)
         at_pause = runner.iter == self._plan.before_resume[-1]
         if self._pauses and at_pause and not self._plan.resumes_between_epochs:
             self._pause(runner)
@@ -127,8 +125,9 @@ def _require_finite_losses(runner: Any) -> None:
     # In half precision, random weights in place of pretrained ones can overflow by themselves.
     if broken and not getattr(runner.model.module, "fp16_enabled", False):
         raise OdetError(
-            f"Not finite at the very first step: {', '.join(broken)}.",
+            f"Not finite at step {runner.iter + 1}: {', '.join(broken)}.",
             code="non-finite-loss",
             where="model",
-            remedy="Look for a division by zero or log(0) in that term, and for boxes of no size.",
+            remedy="Look for a division by zero, log(0) or sqrt(0), and for boxes of no size. "
+            "If every term is named, the gradients of the step before may be the cause.",
         )

@@ -3,6 +3,7 @@
 from mmcv.runner import HOOKS, LoggerHook, TensorboardLoggerHook, TextLoggerHook
 from mmcv.runner.hooks.profiler import ProfilerHook
 
+from odet.cluster.odps import find_on_bucket
 from odet.compat.checkpoints import NotDownloadedError
 from odet.config.components import component_class, is_kind
 from odet.config.sections import Section
@@ -14,15 +15,22 @@ from odet.rehearsal.report import Report
 _WEIGHTS_SETTINGS = ("checkpoint", "ckpt", "pretrained")
 
 
+def take_resumed_checkpoint(root: Section, report: Report) -> Checkpoint | None:
+    """Take `resume_from` out of the config: a rehearsal starts at step 0, with those weights."""
+    name = resume_source(root)
+    for section in [root, *root.sections("custom_hooks")]:
+        section.drop("resume_from")
+    if name is None or not _is_here(name := find_on_bucket(name), "resume_from", report):
+        return None
+    saved = Checkpoint.read(name)
+    report.untested.append(f"going on from step {saved.progress.iter} of {name}")
+    return saved
+
+
 def skip_absent_weights(root: Section, report: Report) -> None:
     """Open each checkpoint that the config names, and take out those that are not here."""
-    if resumed := resume_source(root):
-        # The rehearsal starts at step 0 all the same, to see the whole schedule.
-        for section in [root, *root.sections("custom_hooks")]:
-            section.drop("resume_from")
-        if _is_here(resumed, "resume_from", report):
-            root.set("load_from", resumed)
-            report.untested.append(f"going on from {resumed}: only its weights were used")
+    if root.get("load_from"):
+        root.set("load_from", find_on_bucket(root.get("load_from")))
     if root.get("load_from") and not _is_here(root.get("load_from"), "load_from", report):
         root.drop("load_from")
 
@@ -36,7 +44,7 @@ def skip_absent_weights(root: Section, report: Report) -> None:
         for setting, name in list(part.values.items()):
             if not (isinstance(setting, str) and setting.endswith(_WEIGHTS_SETTINGS)):
                 continue
-            if name is True:  # A library such as timm would fetch its own.
+            if name is True and setting == "pretrained":  # Such as timm, which fetches its own.
                 part.set(setting, False)
                 report.untested.append(f"the weights of {part.key}: a rehearsal downloads none")
             elif (

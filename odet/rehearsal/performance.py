@@ -8,36 +8,42 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+import torch
 from mmcv import Config
+from torch.utils.data import DataLoader, TensorDataset
 
-from odet.checks.config import require_trainable
+from odet.checks.config import check_savable, require_trainable
 from odet.checks.crashes import diagnose
-from odet.checks.data import require_pictures
-from odet.cluster.devices import choose_device
+from odet.checks.data import check_datasets
+from odet.cluster.devices import choose_device, made_current
+from odet.cluster.odps import check_on_bucket
 from odet.compat.checkpoints import loading_policy
 from odet.compat.norms import norms_restored
 from odet.config.sections import Section, net_changes
 from odet.config.settings import DEBUG_FOLDER, scale_learning_rate
 from odet.debug.confine import confine_outputs
 from odet.debug.effects import apply_flags, set_debug_defaults
-from odet.engine.build import build_optimizer_hook, build_runner
+from odet.engine.build import build_evaluation, build_optimizer_hook, build_runner
+from odet.engine.checkpoints import Checkpoint, load_all_weights
 from odet.engine.datasets import Datasets, build_datasets, used_splits
 from odet.engine.runner import Runner
 from odet.engine.seeding import backend_settings, draw_seed
 from odet.findings import Finding, OdetError, UsageError
 from odet.flags import on_odps
 from odet.rehearsal import shrink
-from odet.rehearsal.data import choose_data
+from odet.rehearsal.data import ASSUMED_STEPS_PER_EPOCH, choose_data
 from odet.rehearsal.hooks import Paused, Tour, Witness
 from odet.rehearsal.limits import limits_of
-from odet.rehearsal.omissions import skip_absent_weights, skip_unfit_hooks
+from odet.rehearsal.omissions import skip_absent_weights, skip_unfit_hooks, take_resumed_checkpoint
 from odet.rehearsal.plan import Plan, make_plan
 from odet.rehearsal.report import Report
 from odet.rehearsal.stages import StageClock
 from odet.reporting.debugger import load_in_main_process
 from odet.reporting.log import log_traceback, logging_to
+from odet.runs.files import claimed
 from odet.runs.folder import RunFolder
 from odet.runs.options import Options
+from odet.runs.start import require_room
 
 LOG_FILE = "rehearsal.log"
 
@@ -50,16 +56,18 @@ class Performance:
         self._options, self._report, self._clock = options, report, clock
         self._device = choose_device(options.device)
         self._saved: set[Path] = set()
+        self._resumed: Checkpoint | None = None
 
     def run(self, run_folder: Path) -> None:
         folder = run_folder / DEBUG_FOLDER
         os.environ["DRY_RUN"] = "True"  # todd passes this to `eval`.
-        (folder / LOG_FILE).unlink(missing_ok=True)
         with (
-            logging_to(folder / LOG_FILE, self._cfg.get("log_level", "INFO")),
+            claimed(folder),
+            logging_to(folder / LOG_FILE, self._cfg.get("log_level", "INFO"), mode="w"),
             norms_restored(),
             loading_policy(trust=self._options.trust_checkpoint, download=False),
             backend_settings(self._cfg),
+            made_current(self._device),
             tempfile.TemporaryDirectory(prefix="standins-", dir=folder) as scratch,
             self._without_leftovers(folder) as work_dir,
         ):
@@ -76,9 +84,12 @@ class Performance:
         cfg, root = self._cfg, self._root
         require_trainable(root, used_splits(cfg))
         scale_learning_rate(root, self._options.world_size or 1)
-        build_optimizer_hook(cfg)  # On a CPU, the fp16 settings get no other look.
+        build_optimizer_hook(cfg)
+        if not cfg.get("no_validate"):
+            build_evaluation(cfg, DataLoader(TensorDataset(torch.empty(0))))
+        self._report.findings += check_on_bucket(run_folder) + check_savable(cfg)
         try:
-            RunFolder(run_folder, root).require_room(overwrite=self._options.overwrite)
+            require_room(RunFolder(run_folder, root), root, overwrite=self._options.overwrite)
         except UsageError:
             raise
         except OdetError as refusal:
@@ -96,7 +107,7 @@ class Performance:
         if cfg.get("seed") is None:
             root.set("seed", draw_seed())
         steps = choose_data(cfg, root, scratch, self._options.world_size or 1, self._report)
-        plan = make_plan(root, steps)
+        plan = make_plan(root, steps or ASSUMED_STEPS_PER_EPOCH)
 
         set_debug_defaults(debug=True, on_gpu=self._device.type == "cuda")
         apply_flags(root)
@@ -108,10 +119,12 @@ class Performance:
         if self._options.pdb:
             load_in_main_process(root)
         data = build_datasets(cfg)
-        require_pictures(data.train, "train")
-        require_pictures(data.val, "val")
+        findings = check_datasets(root, data)
+        if steps is None:  # Otherwise the real splits have had these checks.
+            self._report.findings += findings
 
         self._clock.enter("build")
+        self._resumed = take_resumed_checkpoint(root, self._report)
         skip_absent_weights(root, self._report)
         return plan, data
 
@@ -153,7 +166,9 @@ class Performance:
     def _run_from_start(self, plan: Plan, data: Datasets, *, pauses: bool) -> None:
         runner = self._runner(plan, data, pauses=pauses)
         runner.logger.info("%s\n%s", runner.meta["env_info"], runner.meta["config"])
-        if self._cfg.get("load_from"):
+        if self._resumed is not None:
+            load_all_weights(runner.model.module, self._resumed)
+        elif self._cfg.get("load_from"):
             runner.load_checkpoint(self._cfg.load_from)
         self._clock.enter("train")
         runner.run_workflow()

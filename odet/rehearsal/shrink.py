@@ -10,6 +10,8 @@ _LONG_SIDE = 160
 _STRIDE = 32
 _SMALLEST_SIDE = 64
 _SIZES = ("img_scale", "crop_size", "size")
+# How small an object may be, in pixels (1) or square pixels (2).
+_OBJECT_LIMITS = {"min_gt_bbox_wh": 1, "min_bbox_size": 1, "min_gt_mask_area": 2}
 
 
 def shrink_pictures(root: Section, long_side: int = _LONG_SIDE) -> None:
@@ -39,6 +41,9 @@ def _shrink_pipeline(steps: list[Section], factor: float) -> None:
         for name in _SIZES:
             if (sides := _numbers(step.get(name))) and min(sides) > 1:  # Not fractions.
                 step.set(name, _scaled(step.get(name), factor))
+        for name, power in _OBJECT_LIMITS.items():
+            if step.get(name):
+                step.set(name, _scaled(step.get(name), factor**power, unit=1, smallest=1))
         if _numbers(step.get("border")):  # Half a mosaic's side, and negative.
             step.set("border", _scaled(step.get("border"), factor, _STRIDE // 2, smallest=0))
 

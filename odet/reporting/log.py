@@ -33,12 +33,12 @@ class _Terminal(logging.Handler):
 
 
 @contextmanager
-def logging_to(file: Path | None, level: str | int = "INFO") -> Iterator[logging.Logger]:
+def logging_to(file: Path | None, level: str | int, mode: str = "a") -> Iterator[logging.Logger]:
     """Route MMCV's and MMDetection's logs, and Python's warnings, for the length of a run."""
     with ExitStack() as undo:
         handlers: list[logging.Handler] = [_Terminal()]
         if file is not None and rank() == 0:
-            handlers.append(logging.FileHandler(file, encoding="utf-8"))
+            handlers.append(logging.FileHandler(file, mode, encoding="utf-8"))
             handlers[-1].setFormatter(
                 logging.Formatter("%(asctime)s - %(name)s - %(levelname)s - %(message)s")
             )

@@ -78,8 +78,7 @@ class ProgressHook(EngineHook):
         say(f"{self._epoch(runner)}val  {scores_text(scores)}", "bold")
 
     def _status(self, runner: Any) -> str:
-        rates = runner.current_lr()
-        rate = (next(iter(rates.values())) if isinstance(rates, dict) else rates)[0]
+        rate = next(iter(runner.optimizers.values())).param_groups[0]["lr"]
         loss = f"loss {fmean(self._losses):.4f}  " if self._losses else ""
         return f"{self._epoch(runner)}{loss}lr {rate:.2e}"
 

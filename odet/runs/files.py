@@ -1,7 +1,11 @@
-"""Write the small files of a run."""
+"""Claim a folder, and write the small files of a run."""
 
 import json
+import os
+import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +24,34 @@ def make_writable_folder(folder: Path) -> None:
             where=str(folder),
             remedy="Choose another with --work-dir, or with work_dir in the config.",
         ) from None
+
+
+@contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    """Keep other runs out of a folder. The claim ends with the process, however that ends."""
+    if sys.platform == "win32":
+        yield
+        return
+    import fcntl
+
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise OdetError(
+                "Another run is using the folder right now.",
+                code="folder-in-use",
+                where=str(folder),
+                remedy="Wait for it to end, or choose another --work-dir.",
+            ) from None
+        except OSError:
+            pass  # Many network file systems and bucket mounts have no locks.
+        yield
+    finally:
+        with suppress(OSError):  # Closing is not enough while a forked worker lives.
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
+        os.close(descriptor)
 
 
 def write_text(path: Path, text: str) -> None:

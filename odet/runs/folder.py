@@ -1,30 +1,16 @@
-"""The run folder: what it holds, and whether a run may start in it."""
+"""The run folder: which checkpoints it holds, and making room for new ones."""
 
 import re
-from dataclasses import dataclass
+import shutil
 from pathlib import Path
 
 from odet.config.dump import HEADER
 from odet.config.sections import Section
-from odet.config.settings import resume_source
 from odet.engine.checkpoints import Checkpoint
-from odet.findings import Finding, OdetError, UsageError
-from odet.flags import on_odps
-from odet.runs.result import read_result
+from odet.findings import Finding, OdetError
+from odet.runs.result import RESULT_FILE, read_result
 
 _USUAL_NAMES = r"(best_.+_)?(epoch|iter)_\d+\.pth"
-
-
-@dataclass(frozen=True)
-class Start:
-    """How a run begins."""
-
-    is_finished: bool = False
-    checkpoint: Checkpoint | None = None
-    """What to resume from."""
-    must_match: bool = False
-    """Whether a changed experiment is refused, not just reported."""
-    findings: tuple[Finding, ...] = ()
 
 
 class RunFolder:
@@ -51,75 +37,52 @@ class RunFolder:
         listed = {self.path / Path(model["weights"]).name for model in models}
         return sorted(file for file in named | listed if file.is_file())
 
-    def require_room(self, *, overwrite: bool) -> None:
-        """Raise if starting here would lose a run that the folder holds."""
-        resumes = bool(resume_source(self._root) or self._root.get("auto_resume"))
-        if overwrite:
-            self._check_overwrite(resumes=resumes)
-        elif self.checkpoints() and not (resumes or on_odps()):
-            is_finished = self._is_finished()
-            resume = "" if is_finished else "--auto-resume to go on with it, "
-            raise OdetError(
-                f"The folder holds {'a finished' if is_finished else 'an unfinished'} run.",
-                code="run-exists",
-                where=str(self.path),
-                remedy=f"To train, pass {resume}--overwrite to start again, or another --work-dir.",
-            )
+    def holds(self, checkpoint: str) -> bool:
+        return Path(checkpoint).resolve() in {file.resolve() for file in self.checkpoints()}
 
-    def decide_start(self, *, overwrite: bool) -> Start:
-        """Changes nothing in the folder."""
-        self.require_room(overwrite=overwrite)
-        if named := resume_source(self._root):
-            return Start(checkpoint=Checkpoint.read(named))
-        if overwrite or not (files := self.checkpoints()):
-            return Start()
-        return Start(is_finished=True) if self._is_finished() else self._resume_newest(files)
-
-    def _is_finished(self) -> bool:
+    def is_finished(self) -> bool:
         return read_result(self.path).get("state") == "finished"
 
-    def _check_overwrite(self, *, resumes: bool) -> None:
-        if on_odps():
-            reason, remedy = (
-                "Under ODPS=1, every restart would wipe the run.",
-                "Use a new --work-dir.",
-            )
-        elif resumes:
-            reason, remedy = "A run cannot both start again and resume.", "Choose one."
-        elif (start := self._root.get("load_from")) and Path(start).resolve() in {
-            file.resolve() for file in self.checkpoints()
-        }:
-            reason, remedy = f"It would delete load_from, {start}.", "Use a new --work-dir."
-        else:
-            return
-        raise UsageError(reason, where="--overwrite", remedy=remedy)
-
-    def _resume_newest(self, files: list[Path]) -> Start:
-        readable, findings = [], []
-        for file in files:
+    def read_checkpoints(self) -> tuple[list[Checkpoint], list[Finding]]:
+        """The sound checkpoints, oldest first, and a finding for each damaged one."""
+        readable, damaged = [], []
+        for file in self.checkpoints():
             try:
                 readable.append(Checkpoint.read(file))
             except OdetError as error:
                 if error.finding.code != "damaged-checkpoint":
                     raise
-                message, remedy = error.finding.message, "It was passed over."
-                findings.append(Finding(error.finding.code, "note", str(file), message, remedy))
-        if not readable:
-            raise OdetError(
-                "None of the folder's checkpoints can be read.",
-                code="damaged-checkpoint",
-                where=str(self.path),
-                remedy="Restore one, or start again with --overwrite or in a new --work-dir.",
-            )
-        newest = max(readable, key=_recency)
-        return Start(checkpoint=newest, must_match=True, findings=tuple(findings))
+                damaged.append(error.finding)
+        return sorted(readable, key=_recency), damaged
 
     def clear(self) -> None:
         """Delete an earlier run's checkpoints. Its logs and any other files stay."""
         for file in self.checkpoints():
             file.unlink()
-            if (link := file.with_name("latest.pth")).is_symlink():
-                link.unlink()
+            _drop_latest_link(file.parent)
+
+    def set_aside(self, resumed: Checkpoint, subfolder: str) -> Path | None:
+        """Move away what a run resumed from `resumed` would replace, and return where it went.
+
+        That is all of another run, or the part of this one that came after that checkpoint.
+        """
+        if self.holds(resumed.name):
+            later = (saved for saved in self.read_checkpoints()[0] if saved.place > resumed.place)
+            files = [Path(saved.name) for saved in later]
+        else:
+            files = self.checkpoints()
+        if not files:
+            return None
+        target = self.path / subfolder
+        target.mkdir(exist_ok=True)
+        result = read_result(self.path)
+        for name in (RESULT_FILE, result["config"], result["label_dict"]) if result else ():
+            if (self.path / name).is_file():
+                shutil.copyfile(self.path / name, target / name)
+        for file in files:
+            shutil.move(file, target / file.name)
+            _drop_latest_link(file.parent)
+        return target
 
     def config_file(self, name: str) -> Path:
         """Where to save the config that runs: never over a file that the user wrote."""
@@ -129,7 +92,11 @@ class RunFolder:
         return path
 
 
-def _recency(checkpoint: Checkpoint) -> tuple[int, int, bool, bool]:
-    progress = checkpoint.progress
+def _recency(checkpoint: Checkpoint) -> tuple[float, bool, bool]:
     is_best = Path(checkpoint.name).name.startswith("best_")
-    return progress.iter, progress.epoch, "optimizer" in checkpoint.content, not is_best
+    return checkpoint.place, "optimizer" in checkpoint.content, not is_best
+
+
+def _drop_latest_link(folder: Path) -> None:
+    if (link := folder / "latest.pth").is_symlink():
+        link.unlink()

@@ -59,11 +59,7 @@ class ResultHook(EngineHook):
             earlier = read_result(self._folder)
             models = earlier.get("models", {})
             self._metric = earlier.get("metric")
-            self._recent = [
-                model
-                for name, model in models.items()
-                if name != "best" and model["iter"] <= runner.iter
-            ]
+            self._recent = [model for name, model in models.items() if name != "best"]
             self._best = models.get("best")
         self._update(runner)
 
@@ -116,8 +112,9 @@ class ResultHook(EngineHook):
     def _update(self, runner: Any, state: str = "running", **failure: str) -> None:
         self._is_stale = False
         self._recent = [model for model in self._recent if self._exists(model)]
+        self._best = self._best if self._best and self._exists(self._best) else None
         models = {f"last_{n}": model for n, model in enumerate(self._recent[:_MODELS_LISTED], 1)}
-        if self._best is not None and self._exists(self._best):
+        if self._best is not None:
             models["best"] = self._best
         progress = {
             "epoch": runner.progress.epoch if runner.by_epoch else None,

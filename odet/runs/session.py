@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 from mmcv import Config
 
-from odet.cluster.devices import choose_device, from_all_ranks, ranks_joined
+from odet.cluster.devices import choose_device, from_all_ranks, made_current, ranks_joined
 from odet.compat.checkpoints import loading_policy
 from odet.compat.norms import norms_restored
 from odet.config.sections import Section
@@ -34,6 +34,7 @@ def real_session(cfg: Config, options: Options) -> Iterator[torch.device]:
         norms_restored(),
         loading_policy(trust=options.trust_checkpoint),
         backend_settings(cfg),
+        made_current(device),
         ranks_joined(device, cfg.get("dist_params", {})),
     ):
         if users_flags:

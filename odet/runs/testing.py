@@ -11,21 +11,23 @@ import torch
 from mmcv import Config
 from mmcv.cnn import fuse_conv_bn
 from mmcv.runner import wrap_fp16_model
+from mmdet.datasets import CustomDataset
 from mmdet.utils import get_root_logger
 
 from odet.checks.config import require_sections
-from odet.checks.data import require_data, require_pictures
+from odet.checks.data import check_same_labels, require_data, require_pictures
 from odet.cluster.launchers import rank
+from odet.cluster.odps import find_on_bucket
 from odet.config.load import Loaded
 from odet.config.sections import Section
 from odet.debug.effects import apply_flags
-from odet.engine.checkpoints import Checkpoint, load_weights
+from odet.engine.checkpoints import Checkpoint, load_all_weights
 from odet.engine.datasets import build_scored_split, label_names
 from odet.engine.evaluation import numeric_scores, scoring_options
 from odet.engine.inference import predict
 from odet.engine.loader import build_loader
 from odet.engine.model import OnDevice, build_model
-from odet.findings import OdetError, some_of
+from odet.findings import UsageError
 from odet.reporting.log import logging_to
 from odet.reporting.progress import counting
 from odet.reporting.terminal import say, scores_text, show_finding
@@ -77,11 +79,13 @@ def run_test(
 
         stem = f"eval_{timestamp()}"
         with logging_to(folder and folder / f"{stem}.log", cfg.get("log_level", "INFO")):
-            saved = Checkpoint.read(checkpoint)
+            saved = Checkpoint.read(find_on_bucket(checkpoint))
             dataset = build_scored_split(cfg, "test")
             require_pictures(dataset, "test")
             model = _trained_model(cfg, saved, device, fuse=fuse)
             model.module.CLASSES = saved.meta.get("CLASSES") or label_names(dataset)
+            for finding in check_same_labels(model.module.CLASSES, saved.name, dataset, "test"):
+                show_finding(finding)
             results = _predict(model, cfg, dataset, outputs)
             if rank() == 0:
                 _write_results(results, dataset, outputs)
@@ -91,13 +95,7 @@ def run_test(
 
 def _trained_model(cfg: Config, saved: Checkpoint, device: torch.device, *, fuse: bool) -> OnDevice:
     model = build_model(cfg, for_training=False)
-    if unfilled := load_weights(model, saved.weights):
-        raise OdetError(
-            f"It has no fitting weights for {some_of(unfilled)}.",
-            code="checkpoint-mismatch",
-            where=saved.name,
-            remedy="Test with the config that trained it, which its run folder holds.",
-        )
+    load_all_weights(model, saved)
     if cfg.get("fp16") is not None:
         wrap_fp16_model(model)
     return OnDevice(fuse_conv_bn(model) if fuse else model, device)
@@ -118,15 +116,22 @@ def _predict(model: OnDevice, cfg: Config, dataset: Any, outputs: Outputs) -> li
 
 def _draw(model: Any, picture: dict[str, Any], result: Any, dataset: Any, outputs: Outputs) -> None:
     name = Path(picture["ori_filename"])
-    if name.is_absolute() or ".." in name.parts:  # It would land on the original.
+    if name.is_absolute() or ".." in name.parts:  # It would leave the folder.
         name = Path(name.name)
+    file = outputs.show_dir and outputs.show_dir / name
+    if file and file.exists() and file.samefile(picture["filename"]):
+        raise UsageError(
+            f"Drawing there would replace the data set's own picture, {file}.",
+            where="--show-dir",
+            remedy="Choose another folder.",
+        )
     palette = getattr(dataset, "PALETTE", None)
     model.show_result(
         picture["filename"],
         result,
         score_thr=outputs.show_score_thr,
         show=outputs.show,
-        out_file=outputs.show_dir and str(outputs.show_dir / name),
+        out_file=file and str(file),
         **dict.fromkeys(("bbox_color", "text_color", "mask_color"), palette),
     )
 
@@ -138,7 +143,12 @@ def _write_results(results: list[Any], dataset: Any, outputs: Outputs) -> None:
     if outputs.show_dir is not None:
         say(f"Drew {len(results)} pictures in {outputs.show_dir}.")
     if outputs.format_only:
+        if getattr(type(dataset), "format_results", None) in (None, CustomDataset.format_results):
+            message = f"{type(dataset).__name__} has no format of its own."
+            raise UsageError(message, where="--format-only", remedy="Save the results with --out.")
         dataset.format_results(results, **outputs.scoring_options)
+        if not outputs.scoring_options:
+            say("To keep the files, name them: --eval-options jsonfile_prefix=NAME", "yellow")
 
 
 def _score(

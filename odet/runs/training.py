@@ -2,38 +2,39 @@
 
 import time
 from collections.abc import Iterable
+from contextlib import nullcontext
 from datetime import timedelta
 from pathlib import Path
 
 import torch
 from mmcv import Config
 
-from odet.checks.config import require_trainable
+from odet.checks.config import check_savable, require_trainable
 from odet.checks.crashes import diagnose
 from odet.checks.data import check_datasets, require_data
 from odet.cluster.devices import from_all_ranks, refuse_job_without_gpu
-from odet.cluster.launchers import world_size
+from odet.cluster.launchers import rank, world_size
+from odet.cluster.odps import check_on_bucket, find_on_bucket
 from odet.config.load import Loaded
 from odet.config.sections import Section
-from odet.config.settings import DEBUG_FOLDER, differences, experiment_settings, scale_learning_rate
+from odet.config.settings import DEBUG_FOLDER, scale_learning_rate
 from odet.debug.confine import confine_outputs
 from odet.debug.effects import DATA_CUTTING_FLAGS, apply_flags
 from odet.engine.build import build_runner
 from odet.engine.datasets import build_datasets, used_splits
 from odet.engine.runner import CHECKPOINT_PRIORITY, Runner
 from odet.engine.seeding import draw_seed
-from odet.findings import Finding, OdetError, UsageError, some_of
+from odet.findings import Finding, OdetError, UsageError
 from odet.flags import flags_on
 from odet.reporting.log import logging_to
 from odet.reporting.progress import ProgressHook, progress_bars
 from odet.reporting.terminal import say, show_finding
-from odet.runs.files import make_writable_folder, write_text
-from odet.runs.folder import RunFolder, Start
+from odet.runs.files import claimed, make_writable_folder, write_text
+from odet.runs.folder import RunFolder
 from odet.runs.options import Options
 from odet.runs.result import LABELS_FILE, ResultHook
 from odet.runs.session import real_session, timestamp
-
-_DIFFERENCES_SHOWN = 12
+from odet.runs.start import Start, compare_experiments, decide_start, explain_finished
 
 
 def run_training(loaded: Loaded, name: str, options: Options) -> Path:
@@ -42,24 +43,30 @@ def run_training(loaded: Loaded, name: str, options: Options) -> Path:
     if options.device is None:
         refuse_job_without_gpu()
     with real_session(cfg, options) as device:
-        _report(loaded.findings, options)
         folder = _settle_config(cfg, name, options)
-        start = folder.decide_start(overwrite=options.overwrite)
-        if start.is_finished:
-            say(f"{folder.path} holds a finished run: there is nothing to do.")
-            return folder.path
-        _report(start.findings, options)
-        _settle_seed(cfg, start)
-        _compare_with_checkpoint(cfg, start)
-        make_writable_folder(folder.path)
+        _report([*loaded.findings, *check_on_bucket(folder.path), *check_savable(cfg)], options)
         require_data(Section.of(cfg), used_splits(cfg))
-
-        stamp = timestamp()
-        with logging_to(folder.path / f"{stamp}.log", cfg.get("log_level", "INFO")):
-            runner = _build(cfg, device, start, options)
-            runner.timestamp = stamp
-            _run(runner, cfg, name, folder, options)
+        make_writable_folder(folder.path)
+        with claimed(folder.path) if rank() == 0 else nullcontext():
+            _train_in(folder, cfg, name, device, options)
     return folder.path
+
+
+def _train_in(
+    folder: RunFolder, cfg: Config, name: str, device: torch.device, options: Options
+) -> None:
+    start = decide_start(folder, Section.of(cfg), overwrite=options.overwrite)
+    _report(start.findings, options)
+    _settle_seed(cfg, start)
+    if start.is_finished:
+        explain_finished(folder, start, Section.of(cfg))
+        return
+    stamp = timestamp()
+    with logging_to(folder.path / f"{stamp}.log", cfg.get("log_level", "INFO")):
+        runner = _build(cfg, device, start, options)
+        runner.timestamp = stamp
+        _make_room(folder, start, stamp, options)
+        _run(runner, cfg, name, folder)
 
 
 def _settle_config(cfg: Config, name: str, options: Options) -> RunFolder:
@@ -86,46 +93,35 @@ def _settle_seed(cfg: Config, start: Start) -> None:
         cfg.seed = from_all_ranks(draw_seed() if recorded is None else int(recorded))[0]
 
 
-def _compare_with_checkpoint(cfg: Config, start: Start) -> None:
-    if start.checkpoint is None:
-        return
-    say(f"Resuming from {start.checkpoint.name}.")
-    if "settings" not in start.checkpoint.state:
-        say("It is not odet's, so its settings cannot be compared with this config's.")
-        return
-    current = experiment_settings(Section.of(cfg), world_size())
-    changes = differences(start.checkpoint.state["settings"], current)
-    listing = some_of(changes, _DIFFERENCES_SHOWN, "\n  ")
-    if changes and start.must_match:
-        raise OdetError(
-            f"The experiment has changed since this checkpoint:\n  {listing}",
-            code="run-changed",
-            where=start.checkpoint.name,
-            remedy="Undo the change, go on regardless with --resume-from and this file, "
-            "or use a new --work-dir.",
-        )
-    if changes:
-        say(f"Changed since then, and now in force:\n  {listing}", "yellow")
-
-
 def _build(cfg: Config, device: torch.device, start: Start, options: Options) -> Runner:
     data = build_datasets(cfg)
-    _report(check_datasets(data), options)
+    _report(check_datasets(Section.of(cfg), data), options)
     runner = build_runner(cfg, data, device)
     if start.checkpoint is not None:
+        say(f"Resuming from {start.checkpoint.name}.")
+        compare_experiments(start.checkpoint, runner.settings, must_match=start.is_automatic)
         runner.resume(start.checkpoint.name)
     elif cfg.get("load_from"):
-        runner.load_checkpoint(cfg.load_from)
+        runner.load_checkpoint(find_on_bucket(cfg.load_from))
     return runner
 
 
-def _run(runner: Runner, cfg: Config, name: str, folder: RunFolder, options: Options) -> None:
+def _make_room(folder: RunFolder, start: Start, stamp: str, options: Options) -> None:
+    """Only once the run is built, so that a config with a fault costs nothing."""
+    from_all_ranks(None)  # Every rank has read the folder before rank 0 changes it.
+    if rank() != 0:
+        return
+    if options.overwrite:
+        folder.clear()
+    named = None if start.is_automatic else start.checkpoint
+    if named and (place := folder.set_aside(named, f"replaced_{stamp}")):
+        say(f"The checkpoints that this run replaces are now in {place}.", "yellow")
+
+
+def _run(runner: Runner, cfg: Config, name: str, folder: RunFolder) -> None:
     config_file, log_file = folder.config_file(name), folder.path / f"{runner.timestamp}.log"
     result = ResultHook(folder.path, name, config_file, log_file)
-    from_all_ranks(None)  # Every rank has read the folder before rank 0 changes it.
     if runner.rank == 0:
-        if options.overwrite:  # Not before: a config that fails to build costs nothing.
-            folder.clear()
         labels = enumerate(runner.meta["CLASSES"])
         write_text(config_file, runner.meta["config"])
         write_text(folder.path / LABELS_FILE, "".join(f"{n} {label}\n" for n, label in labels))
@@ -140,8 +136,9 @@ def _run(runner: Runner, cfg: Config, name: str, folder: RunFolder, options: Opt
             runner.register_hook(ProgressHook(bars, interval), "BELOW_NORMAL")
             runner.run_workflow()
     except BaseException as error:
+        cause = str(diagnose(error, cfg)) if isinstance(error, Exception) else "It was stopped."
         if runner.rank == 0:
-            result.fail(runner, error, str(diagnose(error, cfg)))
+            result.fail(runner, error, cause)
         raise
     if runner.rank == 0:
         result.finish(runner)

@@ -108,3 +108,16 @@ class ScriptedScores(CocoDataset):
         score, *later = Path("scores.txt").read_text().split()
         Path("scores.txt").write_text(" ".join(later))
         return {"bbox_mAP": float(score)}
+
+
+@HOOKS.register_module()
+class LowersRateOnce(Hook):
+    def after_train_iter(self, runner):
+        if runner.iter == 2:
+            runner.optimizer.param_groups[0]["lr"] /= 100
+
+
+@NECKS.register_module()
+class NanGradientNeck(FPN):
+    def forward(self, inputs):
+        return tuple(level + (level * 0).sqrt() for level in super().forward(inputs))

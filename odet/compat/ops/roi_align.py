@@ -1,7 +1,7 @@
 """RoIAlign with average pooling. Results go into the tensors that MMCV passes in."""
 
 import torch
-import torchvision
+import torchvision  # noqa: F401 - registers its kernels
 
 from odet.compat.ops.missing import missing_operator
 
@@ -25,11 +25,13 @@ def forward(
     if pool_mode != _AVERAGE:
         raise missing_operator("RoIAlign with pool_mode='max'")
     precision = torch.promote_types(features.dtype, torch.float32)
-    pooled = torchvision.ops.roi_align(
+    # The kernel itself: in deterministic mode on CUDA, torchvision's function needs a compiler.
+    pooled = torch.ops.torchvision.roi_align(
         features.to(precision),
         rois.to(precision),
-        (int(aligned_height), int(aligned_width)),
         spatial_scale,
+        aligned_height,
+        aligned_width,
         sampling_ratio,
         aligned,
     )
