@@ -88,6 +88,11 @@ def loader_settings(root: Section, split: str) -> dict[str, Any]:
     return settings
 
 
+def load_in_main_process(root: Section) -> None:
+    for data in root.sections("data"):
+        data.set("workers_per_gpu", 0)
+
+
 def resume_source(root: Section) -> str | None:
     """The checkpoint that the config resumes from, by its own key or through an EMA hook's."""
     named = (section.get("resume_from") for section in [root, *root.sections("custom_hooks")])

@@ -19,8 +19,9 @@ from odet.cluster.devices import choose_device, made_current
 from odet.cluster.odps import check_on_bucket
 from odet.compat.checkpoints import loading_policy
 from odet.compat.norms import norms_restored
+from odet.config.load import copy_config
 from odet.config.sections import Section, net_changes
-from odet.config.settings import DEBUG_FOLDER, scale_learning_rate
+from odet.config.settings import DEBUG_FOLDER, load_in_main_process, scale_learning_rate
 from odet.debug.confine import confine_outputs
 from odet.debug.effects import apply_flags, set_debug_defaults
 from odet.engine.build import build_evaluation, build_optimizer_hook, build_runner
@@ -38,7 +39,6 @@ from odet.rehearsal.omissions import skip_absent_weights, skip_unfit_hooks, take
 from odet.rehearsal.plan import Plan, make_plan
 from odet.rehearsal.report import Report
 from odet.rehearsal.stages import StageClock
-from odet.reporting.debugger import load_in_main_process
 from odet.reporting.log import log_traceback, logging_to
 from odet.runs.files import claimed
 from odet.runs.folder import RunFolder
@@ -116,7 +116,7 @@ class Performance:
         shrink.keep_weak_detections(root)
         skip_unfit_hooks(root, self._report)
         confine_outputs(root, work_dir)
-        if self._options.pdb:
+        if self._options.pdb:  # A debugger cannot stop in a worker.
             load_in_main_process(root)
         data = build_datasets(cfg)
         findings = check_datasets(root, data)
@@ -138,7 +138,10 @@ class Performance:
             return
         gc.collect()  # The first runner, or two models would be in memory at once.
         self._clock.enter("resume")
-        runner = self._runner(plan, data, pauses=False)
+        # Workers have had their test, and forking a trained model slows its next step by half.
+        cfg = copy_config(self._cfg)
+        load_in_main_process(Section.of(cfg))
+        runner = self._runner(cfg, plan, data, pauses=False)
         runner.resume(str(checkpoint))
         try:
             runner.run_workflow()
@@ -164,7 +167,7 @@ class Performance:
         )
 
     def _run_from_start(self, plan: Plan, data: Datasets, *, pauses: bool) -> None:
-        runner = self._runner(plan, data, pauses=pauses)
+        runner = self._runner(self._cfg, plan, data, pauses=pauses)
         runner.logger.info("%s\n%s", runner.meta["env_info"], runner.meta["config"])
         if self._resumed is not None:
             load_all_weights(runner.model.module, self._resumed)
@@ -173,8 +176,8 @@ class Performance:
         self._clock.enter("train")
         runner.run_workflow()
 
-    def _runner(self, plan: Plan, data: Datasets, *, pauses: bool) -> Runner:
-        runner = build_runner(self._cfg, data, self._device)
+    def _runner(self, cfg: Config, plan: Plan, data: Datasets, *, pauses: bool) -> Runner:
+        runner = build_runner(cfg, data, self._device)
         runner.timestamp = Path(LOG_FILE).stem
         runner.train_loader.steps_per_epoch = plan.steps_per_epoch
         runner.register_hook(Witness(plan, self._clock, self._saved, pauses=pauses), "LOWEST")

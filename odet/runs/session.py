@@ -11,9 +11,9 @@ from odet.cluster.devices import choose_device, from_all_ranks, made_current, ra
 from odet.compat.checkpoints import loading_policy
 from odet.compat.norms import norms_restored
 from odet.config.sections import Section
+from odet.config.settings import load_in_main_process
 from odet.engine.seeding import backend_settings
 from odet.flags import flags_on, set_default
-from odet.reporting.debugger import load_in_main_process
 from odet.reporting.terminal import say
 from odet.runs.options import Options
 
@@ -28,7 +28,7 @@ def real_session(cfg: Config, options: Options) -> Iterator[torch.device]:
     )
     if device.type == "cpu":
         set_default("CPU", True)
-    if options.pdb:
+    if options.pdb:  # A debugger cannot stop in a worker.
         load_in_main_process(Section.of(cfg))
     with (
         norms_restored(),
