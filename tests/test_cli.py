@@ -108,6 +108,13 @@ def test_a_bad_flag_value_an_absent_device_and_an_abbreviation_are_wrong_usage(c
     assert (outcome.status, "LESS_DATA" in outcome.output) == (2, True)
 
 
+def test_a_terminal_that_cannot_show_a_name_does_not_crash(python):
+    Path("bad.py").write_text("chèvre = = 1", encoding="utf-8")
+    outcome = python("-m", "odet", "train", "bad.py", "--debug", PYTHONIOENCODING="ascii")
+    assert r"ch\xe8vre" in outcome.output
+    assert "Verdict: fail" in outcome.output
+
+
 def test_users_text_is_not_read_as_markup(cli):
     assert "[red]x[/bold]" in cli("train", "[red]x[/bold].py").output
 

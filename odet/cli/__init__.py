@@ -1,7 +1,9 @@
 """The `odet` command. Each command's module has `add_arguments` and `run`."""
 
 import argparse
+import io
 import signal
+import sys
 from collections.abc import Sequence
 
 from odet.cli import test, train
@@ -32,6 +34,8 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name must not crash a run in an ASCII locale.
+        sys.stdout.reconfigure(errors="backslashreplace")
     args = build_parser().parse_args(argv)
     try:
         with environment_restored():
