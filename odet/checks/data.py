@@ -6,7 +6,7 @@ from typing import Any
 
 from odet.config.sections import Section
 from odet.config.splits import missing_paths
-from odet.engine.datasets import Datasets, built_sources, label_names
+from odet.engine.datasets import Datasets, built_sources, configured_names, label_names
 from odet.findings import Finding, OdetError, some_of
 
 
@@ -59,7 +59,7 @@ def check_same_labels(
 
 
 def _check_configured_order(dataset: Any) -> list[Finding]:
-    configured = tuple(getattr(next(built_sources(dataset)), "CLASSES", None) or ())
+    configured = configured_names(dataset)
     actual = label_names(dataset)
     if not configured or configured == actual:
         return []

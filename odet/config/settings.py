@@ -93,9 +93,14 @@ def load_in_main_process(root: Section) -> None:
         data.set("workers_per_gpu", 0)
 
 
+def resume_holders(root: Section) -> list[Section]:
+    """Where a `resume_from` may stand: at the top, or in a hook, as EMA hooks have it."""
+    return [root, *root.sections("custom_hooks")]
+
+
 def resume_source(root: Section) -> str | None:
-    """The checkpoint that the config resumes from, by its own key or through an EMA hook's."""
-    named = (section.get("resume_from") for section in [root, *root.sections("custom_hooks")])
+    """The checkpoint that the config resumes from."""
+    named = (section.get("resume_from") for section in resume_holders(root))
     return next(filter(None, named), None)
 
 

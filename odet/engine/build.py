@@ -13,10 +13,11 @@ from mmdet.core import build_optimizer
 from mmdet.utils import get_root_logger
 from torch.utils.data import DataLoader
 
+from odet.config.components import component_class
 from odet.config.dump import config_text
 from odet.config.load import copy_config
 from odet.config.sections import Section
-from odet.config.settings import experiment_settings, resume_source, runner_settings
+from odet.config.settings import experiment_settings, resume_holders, resume_source, runner_settings
 from odet.engine.datasets import Datasets, label_names, workflow
 from odet.engine.evaluation import Evaluation
 from odet.engine.loader import build_loader
@@ -79,8 +80,7 @@ def build_evaluation(cfg: Config, loader: DataLoader[Any]) -> Evaluation:
 
 
 def _configured_runner(kind: str | type) -> type:
-    found = RUNNERS.get(kind) if isinstance(kind, str) else kind
-    if found is None:
+    if (found := component_class({"type": kind}, RUNNERS)) is None:
         raise KeyError(f"{kind} is not in the {RUNNERS.name} registry")
     return found
 
@@ -116,6 +116,6 @@ def _from_the_start(cfg: Config) -> Config:
     """The experiment without how this process took it up, so that it gives the whole run again."""
     root = Section.of(cfg := copy_config(cfg))
     root.drop("auto_resume")
-    for section in [root, *root.sections("custom_hooks")]:
+    for section in resume_holders(root):
         section.set("resume_from", None)
     return cfg

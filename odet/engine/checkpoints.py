@@ -15,6 +15,7 @@ from torch import nn
 
 from odet.compat.checkpoints import load_from_local
 from odet.findings import OdetError, some_of
+from odet.storage import require_known_version, written_whole
 
 FORMAT_VERSION = 1
 
@@ -66,13 +67,7 @@ class Checkpoint:
     def state(self) -> dict[str, Any]:
         """odet's part, which a stock checkpoint lacks."""
         state = self.meta.get("odet", {})
-        if state.get("version", FORMAT_VERSION) > FORMAT_VERSION:
-            raise OdetError(
-                f"Its format is version {state['version']}; this odet reads {FORMAT_VERSION}.",
-                code="newer-format",
-                where=self.name,
-                remedy="Upgrade odet.",
-            )
+        require_known_version(state, FORMAT_VERSION, self.name)
         return state
 
     @property
@@ -104,15 +99,9 @@ class Checkpoint:
 
 
 def write_checkpoint(content: dict[str, Any], path: Path) -> None:
-    """The name appears only once the file is whole."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with partial.open("wb") as file:
-            torch.save(content, file)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with written_whole(path) as partial, partial.open("wb") as file:
+        torch.save(content, file)
 
 
 def portable(value: Any, key: str) -> Any:

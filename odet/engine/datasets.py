@@ -88,10 +88,14 @@ def built_sources(dataset: Any) -> Iterator[Any]:
         yield from built_sources(inner)
 
 
+def configured_names(dataset: Any) -> tuple[str, ...]:
+    return tuple(getattr(next(built_sources(dataset)), "CLASSES", None) or ())
+
+
 def label_names(dataset: Any) -> tuple[str, ...]:
     """The name of each label. For COCO files the order is the file's, whatever `classes` says."""
     source = next(built_sources(dataset))
-    configured = tuple(getattr(source, "CLASSES", None) or ())
+    configured = configured_names(source)
     categories = getattr(getattr(source, "coco", None), "cats", None)
     if not (categories and getattr(source, "cat2label", None)):
         return configured

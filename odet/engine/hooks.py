@@ -25,5 +25,5 @@ class EngineHook(Hook):
     def before_save(self, runner: Any) -> None:
         pass
 
-    def after_save(self, runner: Any, path: Path, with_optimizer: bool) -> None:
+    def after_save(self, runner: Any, path: Path, with_optimizer: bool, is_best: bool) -> None:
         pass

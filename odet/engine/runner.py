@@ -136,7 +136,8 @@ class Runner(BaseRunner):
             with suppress(OSError):  # Not every file system has links, and nothing needs this one.
                 path.with_name("latest.pth").unlink(missing_ok=True)
                 path.with_name("latest.pth").symlink_to(path.name)
-        self.notify("after_save", path, save_optimizer)
+        is_best = str(path) == self.meta.get("hook_msgs", {}).get("best_ckpt")
+        self.notify("after_save", path, save_optimizer, is_best)
 
     def _optimizer_state(self) -> dict[str, Any]:
         states = {name: optimizer.state_dict() for name, optimizer in self.optimizers.items()}
@@ -199,7 +200,7 @@ class Runner(BaseRunner):
     @contextmanager
     def at_end_of_last(self, *, epoch: bool) -> Iterator[None]:
         """Turn the clock back to the end of the last epoch or step, as hooks saw it then."""
-        now = self._stage, self._epoch, self._iter, self._inner_iter
+        now = self._stage, self._epoch, self._iter
         if epoch:
             self._stage, self._epoch = "after_train_epoch", self.epoch - 1
         else:
@@ -207,7 +208,7 @@ class Runner(BaseRunner):
         try:
             yield
         finally:
-            self._stage, self._epoch, self._iter, self._inner_iter = now
+            self._stage, self._epoch, self._iter = now
 
 
 class EpochRunner(Runner, EpochBasedRunner):

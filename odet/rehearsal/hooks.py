@@ -98,9 +98,9 @@ class Witness(EngineHook):
         self._stage_before_save = self._clock.current
         self._clock.enter("checkpoint")
 
-    def after_save(self, runner: Any, path: Path, with_optimizer: bool) -> None:
+    def after_save(self, runner: Any, path: Path, with_optimizer: bool, is_best: bool) -> None:
         self._saved.add(path)
-        if str(path) != runner.meta.get("hook_msgs", {}).get("best_ckpt"):
+        if not is_best:
             self._checkpoint = runner.progress.iter, path
         self._clock.enter(self._stage_before_save)
 

@@ -7,7 +7,7 @@ from odet.cluster.odps import find_on_bucket
 from odet.compat.checkpoints import NotDownloadedError
 from odet.config.components import component_class, is_kind
 from odet.config.sections import Section
-from odet.config.settings import resume_source
+from odet.config.settings import resume_holders, resume_source
 from odet.engine.checkpoints import Checkpoint
 from odet.findings import Finding, OdetError
 from odet.rehearsal.report import Report
@@ -18,7 +18,7 @@ _WEIGHTS_SETTINGS = ("checkpoint", "ckpt", "pretrained")
 def take_resumed_checkpoint(root: Section, report: Report) -> Checkpoint | None:
     """Take `resume_from` out of the config: a rehearsal starts at step 0, with those weights."""
     name = resume_source(root)
-    for section in [root, *root.sections("custom_hooks")]:
+    for section in resume_holders(root):
         section.drop("resume_from")
     if name is None or not _is_here(name := find_on_bucket(name), "resume_from", report):
         return None

@@ -15,10 +15,8 @@ from torch.utils.data import DataLoader, TensorDataset
 from odet.checks.config import check_savable, require_trainable
 from odet.checks.crashes import diagnose
 from odet.checks.data import check_datasets
-from odet.cluster.devices import choose_device, made_current
+from odet.cluster.devices import choose_device
 from odet.cluster.odps import check_on_bucket
-from odet.compat.checkpoints import loading_policy
-from odet.compat.norms import norms_restored
 from odet.config.load import copy_config
 from odet.config.sections import Section, net_changes
 from odet.config.settings import DEBUG_FOLDER, load_in_main_process, scale_learning_rate
@@ -28,7 +26,7 @@ from odet.engine.build import build_evaluation, build_optimizer_hook, build_runn
 from odet.engine.checkpoints import Checkpoint, load_all_weights
 from odet.engine.datasets import Datasets, build_datasets, used_splits
 from odet.engine.runner import Runner
-from odet.engine.seeding import backend_settings, draw_seed
+from odet.engine.seeding import draw_seed
 from odet.findings import Finding, OdetError, UsageError
 from odet.flags import on_odps
 from odet.rehearsal import shrink
@@ -43,6 +41,7 @@ from odet.reporting.log import log_traceback, logging_to
 from odet.runs.files import claimed
 from odet.runs.folder import RunFolder
 from odet.runs.options import Options
+from odet.runs.session import process_settings
 from odet.runs.start import require_room
 
 LOG_FILE = "rehearsal.log"
@@ -64,10 +63,7 @@ class Performance:
         with (
             claimed(folder),
             logging_to(folder / LOG_FILE, self._cfg.get("log_level", "INFO"), mode="w"),
-            norms_restored(),
-            loading_policy(trust=self._options.trust_checkpoint, download=False),
-            backend_settings(self._cfg),
-            made_current(self._device),
+            process_settings(self._cfg, self._device, self._options, download=False),
             tempfile.TemporaryDirectory(prefix="standins-", dir=folder) as scratch,
             self._without_leftovers(folder) as work_dir,
         ):

@@ -33,7 +33,7 @@ class _Terminal(logging.Handler):
 
 
 @contextmanager
-def logging_to(file: Path | None, level: str | int, mode: str = "a") -> Iterator[logging.Logger]:
+def logging_to(file: Path | None, level: str | int, mode: str = "a") -> Iterator[None]:
     """Route MMCV's and MMDetection's logs, and Python's warnings, for the length of a run."""
     with ExitStack() as undo:
         handlers: list[logging.Handler] = [_Terminal()]
@@ -55,7 +55,7 @@ def logging_to(file: Path | None, level: str | int, mode: str = "a") -> Iterator
         undo.enter_context(warnings.catch_warnings())
         warnings.showwarning = _log_warning
         try:
-            yield logging.getLogger("mmdet")
+            yield
         except Exception:
             log_traceback()
             raise

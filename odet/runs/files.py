@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from odet.findings import OdetError
+from odet.storage import written_whole
 
 
 def make_writable_folder(folder: Path) -> None:
@@ -55,10 +56,8 @@ def claimed(folder: Path) -> Iterator[None]:
 
 
 def write_text(path: Path, text: str) -> None:
-    """A reader sees the old content or the new, never a part."""
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text, encoding="utf-8", newline="\n")
-    partial.replace(path)
+    with written_whole(path) as partial:
+        partial.write_text(text, encoding="utf-8", newline="\n")
 
 
 def write_json(path: Path, content: Any) -> None:

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from odet.engine.hooks import EngineHook
-from odet.findings import OdetError
 from odet.runs.files import write_json
+from odet.storage import require_known_version
 
 RESULT_FILE = "train_result.json"
 LABELS_FILE = "label_dict.txt"
@@ -22,13 +22,7 @@ def read_result(folder: Path) -> dict[str, Any]:
         result = json.loads((folder / RESULT_FILE).read_bytes())
     except (OSError, ValueError):
         return {}
-    if result.get("version", FORMAT_VERSION) > FORMAT_VERSION:
-        raise OdetError(
-            f"Its format is version {result['version']}; this odet reads {FORMAT_VERSION}.",
-            code="newer-format",
-            where=str(folder / RESULT_FILE),
-            remedy="Upgrade odet.",
-        )
+    require_known_version(result, FORMAT_VERSION, folder / RESULT_FILE)
     return result
 
 
@@ -80,7 +74,7 @@ class ResultHook(EngineHook):
                         model["score"] = score
         self._is_stale = True
 
-    def after_save(self, runner: Any, path: Path, with_optimizer: bool) -> None:
+    def after_save(self, runner: Any, path: Path, with_optimizer: bool, is_best: bool) -> None:
         progress, file = runner.progress, self._relative(path)
         model = _model(
             self._scores.get(progress.iter),
@@ -89,7 +83,7 @@ class ResultHook(EngineHook):
             file,
             file if with_optimizer else None,
         )
-        if str(path) == runner.meta.get("hook_msgs", {}).get("best_ckpt"):
+        if is_best:
             self._best = model
         else:
             self._recent = [model, *(old for old in self._recent if old["weights"] != file)]

@@ -31,10 +31,7 @@ def real_session(cfg: Config, options: Options) -> Iterator[torch.device]:
     if options.pdb:  # A debugger cannot stop in a worker.
         load_in_main_process(Section.of(cfg))
     with (
-        norms_restored(),
-        loading_policy(trust=options.trust_checkpoint),
-        backend_settings(cfg),
-        made_current(device),
+        process_settings(cfg, device, options, download=True),
         ranks_joined(device, cfg.get("dist_params", {})),
     ):
         if users_flags:
@@ -42,6 +39,20 @@ def real_session(cfg: Config, options: Options) -> Iterator[torch.device]:
         yield device
         if users_flags:
             say(reminder, "bold yellow")
+
+
+@contextmanager
+def process_settings(
+    cfg: Config, device: torch.device, options: Options, *, download: bool
+) -> Iterator[None]:
+    """The process-wide state that real runs and rehearsals alike set, and put back."""
+    with (
+        norms_restored(),
+        loading_policy(trust=options.trust_checkpoint, download=download),
+        backend_settings(cfg),
+        made_current(device),
+    ):
+        yield
 
 
 def timestamp() -> str:
