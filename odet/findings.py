@@ -57,6 +57,10 @@ class UsageError(OdetError, ValueError):
         super().__init__(message, code=code, where=where, remedy=remedy)
 
 
+class RankFailedError(OdetError):
+    """The fault is another rank's, and ends this one too."""
+
+
 def near_names(name: str, choices: Iterable[str], cutoff: float = 0.6) -> list[str]:
     """The choices that `name` may be a misspelling of, nearest first."""
     by_lower_case = {choice.lower(): choice for choice in choices}

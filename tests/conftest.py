@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -64,7 +65,8 @@ def project(request, template, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     with environment_restored(), norms_restored():
-        inherited = ("ODPS", "DRY_RUN", "RANK", "WORLD_SIZE", "SLURM_JOB_ID", "MMDET_DATASETS")
+        prefixes = ("ODPS", "DRY_RUN", "RANK", "WORLD_SIZE", "SLURM_", "MASTER_", "MMDET_DATASETS")
+        inherited = [name for name in os.environ if name.startswith(prefixes)]
         for name in (*FLAG_NAMES, *(f"ODET_{name}" for name in FLAG_NAMES), *inherited):
             os.environ.pop(name, None)
         os.environ["TORCH_HOME"] = str(tmp_path / "torch_home")
@@ -72,6 +74,27 @@ def project(request, template, tmp_path, monkeypatch):
             os.environ["CUDA_VISIBLE_DEVICES"] = ""
             monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
         yield tmp_path
+
+
+@pytest.fixture
+def bucket(tmp_path_factory, monkeypatch):
+    """A folder that stands for the bucket. The worker's own disk is `tempfile.gettempdir()`."""
+    os.environ["ODPS_BUCKET"] = str(folder := tmp_path_factory.mktemp("bucket"))
+    os.environ["TMPDIR"] = str(tmp_path_factory.mktemp("disk"))
+    monkeypatch.setattr(tempfile, "tempdir", os.environ["TMPDIR"])
+    return folder
+
+
+@pytest.fixture
+def job(cli, bucket):
+    """Trains on the CPU under ODPS, and requires the given exit status."""
+
+    def run(config, *arguments, status=0):
+        outcome = cli("train", config, "--odps", "--device", "cpu", *arguments)
+        assert outcome.status == status, outcome.output
+        return outcome.output
+
+    return run
 
 
 @dataclass

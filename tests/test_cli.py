@@ -10,9 +10,9 @@ import odet
 from odet.compat.config_files import zoo_folder
 
 OUR_FLAGS = {
-    "train": "-o --debug --device --odps --overwrite --pdb --strict "
+    "train": "-o --debug --device --nproc --odps --overwrite --pdb --strict "
     "--trust-checkpoint --world-size",
-    "test": "-o --device --odps --pdb --trust-checkpoint",
+    "test": "-o --device --nproc --odps --pdb --trust-checkpoint",
 }
 
 

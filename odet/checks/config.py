@@ -1,6 +1,7 @@
 """What can be told from a config alone."""
 
 from odet.config.dump import has_source
+from odet.config.outputs import saving_hooks
 from odet.config.sections import Section, flatten
 from odet.config.settings import SEEDS, loader_settings, runner_settings
 from odet.findings import Finding, OdetError, did_you_mean
@@ -33,7 +34,15 @@ def require_trainable(root: Section, splits: list[str]) -> None:
             where="seed",
             remedy=f"Give a whole number from 0 to {SEEDS[-1]}.",
         )
-    for hook in root.sections("checkpoint_config") + root.sections("evaluation"):
+    minutes = root.get("checkpoint_minutes", 1)
+    if type(minutes) not in (int, float) or not minutes > 0:
+        raise OdetError(
+            f"{minutes!r} is not a length of time.",
+            code="bad-config",
+            where="checkpoint_minutes",
+            remedy="Give a number above 0, or None.",
+        )
+    for hook in saving_hooks(root):
         if "://" in str(hook.get("out_dir")):
             raise OdetError(
                 "odet writes checkpoints to folders, not through a storage client.",

@@ -2,14 +2,17 @@
 
 import argparse
 import io
+import os
 import signal
 import sys
 from collections.abc import Sequence
 
 from odet.cli import test, train
-from odet.findings import OdetError
+from odet.cluster.launchers import world_size
+from odet.cluster.signals import Preempted
+from odet.findings import OdetError, RankFailedError, UsageError
 from odet.flags import environment_restored
-from odet.reporting.terminal import error_console, show_finding
+from odet.reporting.terminal import error_console, say, show_finding
 from odet.version import __version__
 
 _COMMANDS = {"train": train, "test": test}
@@ -37,12 +40,26 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name must not crash a run in an ASCII locale.
         sys.stdout.reconfigure(errors="backslashreplace")
     args = build_parser().parse_args(argv)
-    try:
-        with environment_restored():
+    args.command_line = sys.argv[1:] if argv is None else list(argv)
+    with environment_restored():
+        try:
             return _COMMANDS[args.command].run(args)
-    except OdetError as error:
-        show_finding(error.finding)
-        return error.exit_status
-    except KeyboardInterrupt:
-        error_console.print("Interrupted.")
-        return 128 + signal.SIGINT
+        except OdetError as error:
+            _show_failure(error)
+            return error.exit_status
+        except Preempted:
+            say("Stopped by SIGTERM. The run goes on from its newest checkpoint when resumed.")
+            return 128 + signal.SIGTERM
+        except KeyboardInterrupt:
+            error_console.print("Interrupted.")
+            return 128 + signal.SIGINT
+
+
+def _show_failure(error: OdetError) -> None:
+    if not isinstance(error, RankFailedError) or os.environ.get("LOCAL_RANK", "0") == "0":
+        show_finding(error.finding)  # Another rank's fault is told once on each node.
+    # A mistake in the command is the same on every rank, and needs no torch to be told.
+    if not isinstance(error, UsageError) and world_size() > 1:
+        from odet.cluster.ranks import fail_before_joining
+
+        fail_before_joining(error.finding)

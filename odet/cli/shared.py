@@ -4,7 +4,9 @@ import argparse
 import os
 from typing import Any
 
-from odet.cluster.launchers import LAUNCHERS, adopt_launcher, world_size
+from odet.cluster.launchers import LAUNCHERS, adopt_launcher, ranks_per_node, world_size
+from odet.cluster.mount import patience
+from odet.cluster.spawn import follow_launcher, start_ranks
 from odet.config.load import find_config_file
 from odet.findings import UsageError
 from odet.flags import flags_on
@@ -15,6 +17,12 @@ def assignment(text: str) -> str:
     if not (key and equals):
         raise argparse.ArgumentTypeError(f"{text!r} is not KEY=VALUE")
     return text
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a count of 1 or more")
+    return int(text)
 
 
 def add_assignments(parser: Any, *flags: str, dest: str, help: str) -> None:
@@ -62,7 +70,10 @@ def add_device_arguments(parser: argparse.ArgumentParser) -> Any:
         "--launcher",
         choices=("none", *LAUNCHERS),
         default="none",
-        help="what started this rank; torchrun is recognised without it",
+        help="what started this rank; only MPI is not recognised without it",
+    )
+    group.add_argument(
+        "--nproc", type=positive, metavar="N", help="start N ranks on this machine, one a device"
     )
     group.add_argument(
         "--local-rank", "--local_rank", type=int, metavar="N", help="passed by older launchers"
@@ -71,29 +82,60 @@ def add_device_arguments(parser: argparse.ArgumentParser) -> Any:
     return choice
 
 
-def enter_job(args: argparse.Namespace) -> None:
-    """Refuse what is plainly wrong, before any slow import; then export the job's variables."""
+def enter_job(args: argparse.Namespace) -> int | None:
+    """Refuse what is plainly wrong, before any slow import; then export the job's variables.
+
+    Returns how many ranks to start, if this process is to launch them rather than be one.
+    """
     flags_on()
+    patience()
     find_config_file(args.config)
     if args.odps:
         os.environ["ODPS"] = "1"
+    if follow_launcher():
+        return None
     if args.local_rank is not None:
         os.environ.setdefault("LOCAL_RANK", str(args.local_rank))
-    if args.launcher != "none":
-        adopt_launcher(args.launcher)
+    adopt_launcher(None if args.launcher == "none" else args.launcher)
+    count = args.nproc or ranks_per_node()
+    if count == 1 and world_size() > 1:  # Then the node's index is the rank already.
+        os.environ.setdefault("LOCAL_RANK", "0")
+    if count is None or count == 1:
+        return None
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        reason, remedy = "torchrun has started the ranks already.", "Use one of the two."
+    elif args.pdb:
+        reason, remedy = "Several ranks cannot share a debugger.", "Leave out --pdb, or --nproc."
+    elif ":" in (args.device or ""):
+        reason, remedy = f"They cannot all use {args.device}.", "Choose by CUDA_VISIBLE_DEVICES."
+    else:
+        return count
+    raise UsageError(reason, where=f"--nproc {count}", remedy=remedy)
 
 
-def has_gpu() -> bool:
+def launch(count: int, args: argparse.Namespace, *more: str) -> int:
+    """Run this same command as `count` ranks, and return its exit status."""
+    if args.device != "cpu" and "--device=cpu" not in more and 0 < gpu_count() < count:
+        raise UsageError(
+            f"Each rank needs a GPU of its own, and this machine has {gpu_count()}.",
+            where=f"--nproc {count}",
+            remedy="Start fewer, or pass --device cpu.",
+        )
+    command, *arguments = args.command_line
+    return start_ranks(count, [command, *more, *arguments])
+
+
+def gpu_count() -> int:
     import torch
 
-    return torch.cuda.is_available()
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
 def device_name(args: argparse.Namespace) -> str | None:
     """`--device`, or the GPU that MMDetection's flags choose. Under a launcher, the rank does."""
     chosen = args.gpu_ids or ([] if args.gpu_id is None else [args.gpu_id])
     require_one_gpu(len(chosen), "--gpu-ids")
-    return f"cuda:{chosen[0]}" if chosen and world_size() == 1 and has_gpu() else args.device
+    return f"cuda:{chosen[0]}" if chosen and world_size() == 1 and gpu_count() else args.device
 
 
 def require_one_gpu(count: int, flag: str) -> None:
@@ -101,5 +143,5 @@ def require_one_gpu(count: int, flag: str) -> None:
         raise UsageError(
             f"One process drives one GPU, not {count}.",
             where=flag,
-            remedy=f"Start it with: torchrun --nproc-per-node {count} -m odet ...",
+            remedy=f"Pass --nproc {count}.",
         )

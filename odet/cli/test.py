@@ -50,7 +50,8 @@ def _pickle_file(text: str) -> Path:
 
 
 def run(args: argparse.Namespace) -> int:
-    shared.enter_job(args)
+    if count := shared.enter_job(args):
+        return shared.launch(count, args)
     options = Options(
         overrides=parse_assignments(args.assignments),
         work_dir=args.work_dir,

@@ -28,7 +28,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     rehearsal = parser.add_argument_group("rehearsal")
     rehearsal.add_argument("--debug", action="store_true", help="rehearse instead of training")
     rehearsal.add_argument(
-        "--world-size", type=_positive, metavar="N", help="how many devices the real run will have"
+        "--world-size",
+        type=shared.positive,
+        metavar="N",
+        help="how many devices the real run will have",
     )
     rehearsal.add_argument("--strict", action="store_true", help="count warnings as errors")
 
@@ -39,13 +42,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     folder.add_argument("--overwrite", action="store_true", help="start the folder's run again")
 
     devices = shared.add_device_arguments(parser)
-    devices.add_argument("--gpus", type=_positive, metavar="N", help="MMDetection's; must be 1")
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a count of 1 or more")
-    return int(text)
+    devices.add_argument(
+        "--gpus", type=shared.positive, metavar="N", help="MMDetection's; must be 1"
+    )
 
 
 def _seed(text: str) -> int:
@@ -55,14 +54,33 @@ def _seed(text: str) -> int:
 
 
 def run(args: argparse.Namespace) -> int:
-    shared.enter_job(args)
+    count = shared.enter_job(args)
+    falls_back = not args.debug and _falls_back_to_rehearsal(args)
+    rehearses = args.debug or falls_back
+    status = (
+        _launch(count, args, rehearses=rehearses) if count else _run_here(args, rehearses=rehearses)
+    )
+    if falls_back:
+        say("That was a rehearsal: nothing was trained. --device cpu trains here.", "bold yellow")
+    return status
+
+
+def _launch(count: int, args: argparse.Namespace, *, rehearses: bool) -> int:
+    if not rehearses:
+        return shared.launch(count, args)
+    has_chosen = args.device or args.gpus or args.gpu_ids or args.gpu_id is not None
+    on_cpu = not has_chosen and shared.gpu_count() < count
+    return shared.launch(count, args, "--debug", *(["--device=cpu"] if on_cpu else []))
+
+
+def _run_here(args: argparse.Namespace, *, rehearses: bool) -> int:
     shared.require_one_gpu(args.gpus or 1, "--gpus")
-    rehearses = args.debug or _falls_back_to_rehearsal(args)
     options = Options(
         overrides=parse_assignments(args.assignments) | _settings_from_flags(args),
         work_dir=args.work_dir,
         device=shared.device_name(args),
         world_size=args.world_size or world_size(),
+        on_all_ranks=world_size() > 1,
         overwrite=args.overwrite,
         trust_checkpoint=args.trust_checkpoint,
         strict=args.strict,
@@ -71,16 +89,13 @@ def run(args: argparse.Namespace) -> int:
     if not rehearses:
         start_training(args.config, options)
         return 0
-    if rank() != 0:
-        return 0  # A rehearsal is one process; the job takes its status from rank 0.
     verdict = run_rehearsal(args.config, options).verdict
-    if not args.debug:
-        say("That was a rehearsal: nothing was trained. --device cpu trains here.", "bold yellow")
-    return 1 if verdict == "fail" else 0
+    # Rank 0 speaks for all. A launcher would kill it at another's failure, before its report.
+    return 1 if verdict == "fail" and rank() == 0 else 0
 
 
 def _falls_back_to_rehearsal(args: argparse.Namespace) -> bool:
-    if args.device is not None or cluster_sign() or shared.has_gpu():
+    if args.device is not None or cluster_sign() or shared.gpu_count():
         return False
     say("There is no GPU, so this is a rehearsal. Pass --device cpu to train.", "bold yellow")
     return True

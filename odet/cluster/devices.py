@@ -1,19 +1,13 @@
-"""Choose the device, and join the other ranks."""
+"""Choose the device."""
 
-import os
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from datetime import timedelta
-from typing import Any, TypeVar
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
-from torch import distributed
 
-from odet.cluster.launchers import cluster_sign, rank, world_size
+from odet.cluster.launchers import cluster_sign, local_rank
 from odet.findings import OdetError, UsageError
 from odet.flags import Debug
-
-T = TypeVar("T")
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -30,7 +24,7 @@ def choose_device(name: str | None) -> torch.device:
             remedy=f"It has: {choices}.",
         )
     refuse_cpu_flag()
-    index = int(number) if colon else int(os.environ.get("LOCAL_RANK") or rank()) % count
+    index = int(number) if colon else local_rank() % count
     return torch.device("cuda", index)
 
 
@@ -58,30 +52,3 @@ def refuse_job_without_gpu() -> None:
 def made_current(device: torch.device) -> AbstractContextManager[Any]:
     """So that a plain `.cuda()` in the user's code means this device."""
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
-
-
-@contextmanager
-def ranks_joined(device: torch.device, dist_params: Mapping[str, Any]) -> Iterator[None]:
-    """In a job of several ranks, hold their process group."""
-    if world_size() == 1 or distributed.is_initialized():
-        yield
-        return
-    settings = dict(dist_params)
-    os.environ.setdefault("MASTER_PORT", str(settings.pop("port", 29500)))
-    settings["backend"] = settings.get("backend", "nccl") if device.type == "cuda" else "gloo"
-    # The other ranks wait while rank 0 scores, which can outlast NCCL's ten minutes.
-    settings["timeout"] = timedelta(seconds=settings.get("timeout", 3600))
-    distributed.init_process_group(**settings)
-    try:
-        yield
-    finally:
-        distributed.destroy_process_group()
-
-
-def from_all_ranks(value: T) -> list[T]:
-    """Every rank's value, in rank order. Returns only once all ranks have called it."""
-    if not distributed.is_initialized():
-        return [value]
-    values = [value] * distributed.get_world_size()
-    distributed.all_gather_object(values, value)
-    return values

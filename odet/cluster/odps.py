@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from odet.cluster.mount import retried
 from odet.compat import setup
 from odet.findings import Finding, OdetError
 from odet.flags import on_odps
@@ -13,7 +14,7 @@ _LINKS = {"data": "", "pretrained": "ckpts", "work_dirs": "work_dirs"}
 
 def bucket() -> Path:
     path = Path(os.environ.get("ODPS_BUCKET") or _DEFAULT_BUCKET).absolute()
-    if not path.is_dir():
+    if not os.path.isdir(path):  # noqa: PTH112 - `is_dir` raises on a dead mount
         raise OdetError(
             "The bucket is not mounted here.",
             code="missing-bucket",
@@ -26,18 +27,19 @@ def bucket() -> Path:
 def odps_init() -> None:
     """Link `data`, `pretrained` and `work_dirs` to the bucket, and switch `ODPS` on.
 
-    A name that exists is left alone. From here on, `TextLoggerHook` writes no JSON log.
+    A name that exists is left alone. From here on, `TextLoggerHook` appends to its JSON log only
+    in a run that works on local disk.
     """
     root = bucket()
     os.environ["ODPS"] = "1"
     setup()
     from todd.loggers import logger
 
+    # Nothing can be made below a link that points nowhere.
+    retried(lambda: (root / "work_dirs").mkdir(exist_ok=True), root, at_start=True)
     for name, inside in _LINKS.items():
         target = root / inside
         try:
-            if name == "work_dirs":  # Nothing can be made below a link that points nowhere.
-                target.mkdir(exist_ok=True)
             Path(name).symlink_to(target, target_is_directory=True)
         except FileExistsError:
             logger.info("Left %s alone: it exists.", name)
@@ -46,7 +48,7 @@ def odps_init() -> None:
                 f"Linking {name} to {target} failed: {error.strerror}.",
                 code="unwritable-folder",
                 where=str(error.filename2 or error.filename),
-                remedy="Run from a writable folder, with the bucket mounted for writing.",
+                remedy="Run from a writable folder.",
             ) from error
         else:
             logger.info("Linked %s to %s.", name, target)

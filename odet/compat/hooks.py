@@ -59,5 +59,5 @@ class ProfilerHook(profiler.ProfilerHook):
 
 def _dump_log(self: TextLoggerHook, log_dict: dict[str, Any], runner: Any) -> None:
     """The JSON log is reopened to append each record, which a bucket refuses."""
-    if not on_odps():
+    if getattr(runner, "is_mirrored", False) or not on_odps():
         _stock_dump_log(self, log_dict, runner)

@@ -1,6 +1,7 @@
 """The one function that turns a config into a runner. Training and rehearsal both use it."""
 
 import platform
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,11 @@ from mmdet.core import build_optimizer
 from mmdet.utils import get_root_logger
 from torch.utils.data import DataLoader
 
+from odet.cluster.ranks import meet
 from odet.config.components import component_class
 from odet.config.dump import config_text
 from odet.config.load import copy_config
+from odet.config.outputs import output_folders
 from odet.config.sections import Section
 from odet.config.settings import experiment_settings, resume_holders, resume_source, runner_settings
 from odet.engine.datasets import Datasets, label_names, workflow
@@ -27,8 +30,13 @@ from odet.engine.seeding import seed_everything
 from odet.version import __version__
 
 
-def build_runner(cfg: Config, data: Datasets, device: torch.device) -> Runner:
-    """A runner at step 0, ready to load or resume. `cfg` must have `seed` and `work_dir`."""
+def build_runner(
+    cfg: Config, data: Datasets, device: torch.device, twin: Callable[[Path], Path] | None = None
+) -> Runner:
+    """A runner at step 0, ready to load or resume. `cfg` must have `seed` and `work_dir`.
+
+    On a bucket, `twin` gives the local folder in which to write in place of each of the config's.
+    """
     rank, world_size = get_dist_info()
     meta = _meta(cfg, data, device)
     settings = experiment_settings(Section.of(cfg)) | {
@@ -37,13 +45,20 @@ def build_runner(cfg: Config, data: Datasets, device: torch.device) -> Runner:
         **{f"label {label}": repr(name) for label, name in enumerate(meta["CLASSES"])},
     }
     cfg = copy_config(cfg)  # MMCV's builders consume parts of it.
+    if twin is not None:
+        for section, name in [(Section.of(cfg), "work_dir"), *output_folders(Section.of(cfg))]:
+            section.set(name, str(twin(Path(section.get(name)))))
     seed = cfg.seed + rank if cfg.get("diff_seed") else cfg.seed
     seed_everything(seed)
 
     model = OnDevice(build_model(cfg, for_training=True), device)
     model.module.CLASSES = meta["CLASSES"]
     if world_size > 1:
-        model.synchronise_gradients(find_unused_parameters=cfg.get("find_unused_parameters", False))
+        meet()  # Ranks open their data at different speeds.
+        model.synchronise_gradients(
+            find_unused_parameters=cfg.get("find_unused_parameters", False),
+            repeatably=cfg.get("deterministic", False),
+        )
 
     arguments = runner_settings(Section.of(cfg))
     runner = runner_class(_configured_runner(arguments.pop("type", "EpochBasedRunner")))(
@@ -54,6 +69,7 @@ def build_runner(cfg: Config, data: Datasets, device: torch.device) -> Runner:
         meta=meta,
         **arguments,
     )
+    runner.is_mirrored = twin is not None
     loaders = {"train": build_loader(cfg, "train", data.train)}
     if data.val_for_loss is not None:
         loaders["val"] = build_loader(cfg, "train", data.val_for_loss)

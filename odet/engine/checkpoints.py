@@ -1,7 +1,11 @@
 """The checkpoint file: stock MMDetection's, with odet's state under `meta['odet']`."""
 
+import io
 import os
+import pickle
 import re
+import zipfile
+import zlib
 from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -36,8 +40,11 @@ class Checkpoint:
     content: dict[str, Any]
 
     @classmethod
-    def read(cls, name: str | Path) -> "Checkpoint":
-        """Open a path or any address that MMCV knows. A file's tensors are read when used."""
+    def read(cls, name: str | Path, *, verify: bool = False) -> "Checkpoint":
+        """Open a path or any address that MMCV knows. A file's tensors are read when used.
+
+        `verify` compares all of a file with the checksums in it, which torch never does.
+        """
         name = str(name)
         if "://" in name:
             content = CheckpointLoader.load_checkpoint(name, "cpu", "silent")
@@ -46,6 +53,8 @@ class Checkpoint:
             if Path(name).name == "latest.pth" and Path(name).is_symlink():
                 name = str(Path(name).parent / Path(name).readlink())
             content = load_from_local(name, lazy=True)
+            if verify:
+                _require_intact(Path(name).expanduser())
         if not isinstance(content, dict):
             raise OdetError(
                 f"The file holds a {type(content).__name__}, not weights by name.",
@@ -54,6 +63,19 @@ class Checkpoint:
                 remedy="Give a checkpoint, or a saved state_dict.",
             )
         return cls(name, content)
+
+    @classmethod
+    def outline(cls, file: Path) -> "Checkpoint | None":
+        """A file's plain values, in a few small reads. None if only `read` can say what it is."""
+        try:
+            with zipfile.ZipFile(file) as archive:
+                (record,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))
+                content = _OutlineReader(io.BytesIO(archive.read(record))).load()
+        except OSError:
+            raise
+        except Exception:
+            return None
+        return cls(str(file), content) if isinstance(content, dict) else None
 
     @property
     def meta(self) -> dict[str, Any]:
@@ -96,6 +118,40 @@ class Checkpoint:
             return progress.epoch + progress.step_in_epoch / (self.state["steps_per_epoch"] + 1)
         by_epoch = progress.epoch > 0 if self.state else "iter_" not in Path(self.name).name
         return progress.epoch if by_epoch else progress.iter
+
+
+class _Omitted(dict[Any, Any]):
+    """Stands for each tensor and object in an outline."""
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+
+class _OutlineReader(pickle.Unpickler):
+    """Looks up no class and no function, so the file cannot run code."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        return _Omitted
+
+    def persistent_load(self, storage: Any) -> None:
+        return None
+
+
+def _require_intact(file: Path) -> None:
+    if not zipfile.is_zipfile(file):  # Older torch's format has no checksums.
+        return
+    try:
+        with zipfile.ZipFile(file) as archive:
+            flaw = archive.testzip()
+    except (zipfile.BadZipFile, zlib.error) as error:
+        flaw = str(error)
+    if flaw is not None:
+        raise OdetError(
+            f"The file's content does not match its checksums ({flaw}).",
+            code="damaged-checkpoint",
+            where=str(file),
+            remedy="Copy it again, or use another.",
+        )
 
 
 def write_checkpoint(content: dict[str, Any], path: Path) -> None:

@@ -1,16 +1,21 @@
 """Evaluate during training, and keep the best checkpoint."""
 
 import math
+import os
+import re
 import shutil
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
+from mmcv.runner import LoggerHook
 from mmdet.core import EvalHook
 from torch import distributed
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.data import DataLoader
 
+from odet.cluster.ranks import raise_if_job_ended
+from odet.cluster.signals import Preempted, sigterm
 from odet.config.components import parameter_names
 from odet.engine.hooks import EngineHook
 from odet.engine.inference import predict
@@ -36,13 +41,19 @@ class Evaluation(EvalHook, EngineHook):
         super().__init__(dataloader, **settings)
         self._broadcast_bn_buffer = broadcast_bn_buffer
         self._exchange_folder = None if gpu_collect else tmpdir
-        self._score_is_owed = False
+        # What a checkpoint written from in here leaves for a resumed run to do.
+        self._score_is_owed = self._save_is_owed = False
 
     def state_dict(self) -> dict[str, Any]:
-        return {"save_best": self.save_best, "score_is_owed": self._score_is_owed}
+        return {
+            "save_best": self.save_best,
+            "score_is_owed": self._score_is_owed,
+            "save_is_owed": self._save_is_owed,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._score_is_owed = state["score_is_owed"]
+        self._save_is_owed = state.get("save_is_owed", False)
         if state["save_best"] != self.save_best:  # Scores of two metrics do not compare.
             self._messages.pop("best_score", None)
             self._messages.pop("best_ckpt", None)
@@ -59,47 +70,56 @@ class Evaluation(EvalHook, EngineHook):
     def after_resume(self, runner: Any) -> None:
         if runner.rank == 0 and "best_ckpt" in self._messages:
             self._bring_best_along(Path(runner.resumed_from).parent)
-        if self._score_is_owed:
-            self._score_is_owed = False
-            with runner.at_end_of_last(epoch=self.by_epoch):
+        scores, saves = self._score_is_owed, self._save_is_owed
+        self._score_is_owed = self._save_is_owed = False
+        with runner.at_end_of_last(epoch=self.by_epoch) as stage:
+            if scores:
                 self._do_evaluate(runner)
-            runner.log_buffer.clear_output()
+                _log_now(runner)
+            if (scores or saves) and runner.checkpoint_hook is not None:
+                getattr(runner.checkpoint_hook, stage)(runner)
 
     def _bring_best_along(self, old_folder: Path) -> None:
         """Give this folder its own copy, so that a better score never deletes another folder's."""
         recorded = Path(self._messages["best_ckpt"])
         here = Path(self.out_dir, recorded.name)
         found = next((path for path in (old_folder / here.name, recorded) if path.is_file()), None)
-        if found and not here.exists():
+        if found and not os.path.lexists(here):
             shutil.copyfile(found, here)
+        if os.path.lexists(here):  # A kill may have come between the new best and the deletion.
+            _delete_other_bests(here)
         self._messages["best_ckpt"] = str(here)
 
     def _do_evaluate(self, runner: Any) -> None:
-        try:
-            scores = self._scores(runner)
-        except Exception:
-            self._save_unscored(runner)
-            raise
-        if self.save_best and scores:
-            self._keep_if_best(runner, scores[self.key_indicator])
-
-    def _scores(self, runner: Any) -> dict[str, float]:
-        runner.notify("before_evaluation", len(self.dataloader))
         if self._broadcast_bn_buffer and distributed.is_initialized():
             for norm in (part for part in runner.model.modules() if isinstance(part, _BatchNorm)):
                 for statistic in norm.buffers():
                     distributed.broadcast(statistic, 0)
+        with runner.saving_together():
+            try:
+                scores = self._scores(runner)
+            except (Exception, Preempted) as error:
+                self._save_unscored(runner, must=isinstance(error, Preempted))
+                raise
+            if self.save_best and scores:
+                self._keep_if_best(runner, scores[self.key_indicator])
+
+    def _scores(self, runner: Any) -> dict[str, float]:
+        def after_batch(*_: Any) -> None:
+            runner.notify("after_evaluation_batch")
+            # An evaluation may take longer than a pre-empted job is given.
+            sigterm.raise_if_received()
+            raise_if_job_ended()
+
+        runner.notify("before_evaluation", len(self.dataloader))
         self.latest_results = predict(
-            runner.model,
-            self.dataloader,
-            lambda batch, results: runner.notify("after_evaluation_batch"),
-            self._exchange_folder,
+            runner.model, self.dataloader, after_batch, self._exchange_folder
         )
         if runner.rank != 0:
             return {}
         dataset = self.dataloader.dataset
         runner.notify("before_scoring", dataset, self.latest_results)
-        with prints_logged():
+        with prints_logged(), sigterm.raising():
             metrics = dataset.evaluate(
                 self.latest_results, logger=runner.logger, **self.eval_kwargs
             )
@@ -132,16 +152,39 @@ class Evaluation(EvalHook, EngineHook):
         previous = self._messages.get("best_ckpt")
         self._messages.update(best_score=score, best_ckpt=str(path))
         self.best_ckpt_path = str(path)
+        self._save_is_owed = True
         runner.save_checkpoint(self.out_dir, filename_tmpl=path.name, create_symlink=False)
+        self._save_is_owed = False
         runner.logger.info("Best %s so far: %.4f, in %s.", self.key_indicator, score, path.name)
         if previous not in (None, str(path)):  # Only now that its successor is safe.
             Path(previous).unlink(missing_ok=True)
 
-    def _save_unscored(self, runner: Any) -> None:
+    def _save_unscored(self, runner: Any, *, must: bool) -> None:
         """Checkpoints come after evaluation, whose failure must not cost the training before it."""
-        if runner.checkpoint_hook is not None and runner.iter > 0:
-            self._score_is_owed = True
+        if runner.rank != 0 or runner.progress.iter == 0:
+            return
+        self._score_is_owed = True
+        if runner.checkpoint_hook is not None:
             runner.checkpoint_hook._save_checkpoint(runner)
+        elif must:
+            runner.save_checkpoint(runner.work_dir)
+
+
+def _delete_other_bests(best: Path) -> None:
+    same_metric = re.escape(best.name.rpartition("_")[0]) + r"_\d+\.pth"
+    for file in best.parent.iterdir():
+        if file != best and re.fullmatch(same_metric, file.name):
+            file.unlink()
+
+
+def _log_now(runner: Any) -> None:
+    """Outside the runner's loop, no stage comes to make the loggers record the scores."""
+    if runner.log_buffer.ready:
+        runner.mode = "train"  # As during any evaluation; loggers tell it by its lack of a time.
+        for hook in runner.hooks:
+            if isinstance(hook, LoggerHook):
+                hook.log(runner)
+    runner.log_buffer.clear_output()
 
 
 def numeric_scores(metrics: dict[str, Any]) -> dict[str, float]:

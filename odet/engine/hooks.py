@@ -22,8 +22,8 @@ class EngineHook(Hook):
     def after_evaluation(self, runner: Any, scores: dict[str, float]) -> None:
         """On rank 0 only. The first score is the one that ranks checkpoints."""
 
-    def before_save(self, runner: Any) -> None:
-        pass
+    def before_save(self, runner: Any, path: Path, with_optimizer: bool, is_best: bool) -> None:
+        """On rank 0 only, as is `after_save`. Hooks' state is read after this."""
 
     def after_save(self, runner: Any, path: Path, with_optimizer: bool, is_best: bool) -> None:
         pass

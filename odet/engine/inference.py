@@ -10,7 +10,7 @@ from mmdet.apis.test import collect_results_cpu
 from mmdet.core import encode_mask_results
 from torch import distributed, nn
 
-from odet.cluster.devices import from_all_ranks
+from odet.cluster.ranks import from_main, to_main
 from odet.engine.loader import Loader
 
 
@@ -52,13 +52,10 @@ def _with_masks_encoded(result: Any) -> Any:
 
 
 def _gathered(results: list[Any], total: int, exchange_folder: str | None) -> list[Any]:
-    main = distributed.get_rank() == 0
     if exchange_folder is not None:
         Path(exchange_folder).mkdir(parents=True, exist_ok=True)
         # A folder of our own, because MMDetection deletes the one that it is given.
-        own = from_all_ranks(tempfile.mkdtemp(dir=exchange_folder) if main else None)[0]
+        own = from_main(lambda: tempfile.mkdtemp(dir=exchange_folder))
         return collect_results_cpu(results, total, own) or []
-    parts: list[Any] = [[] for _ in range(distributed.get_world_size())]
-    distributed.gather_object(results, parts if main else None)
     # Pictures were dealt out in turn, and the last round was filled up with repeats.
-    return [result for turn in zip(*parts, strict=True) for result in turn][:total]
+    return [result for turn in zip(*to_main(results), strict=True) for result in turn][:total]

@@ -1,6 +1,7 @@
 """A data loader that can start at any step, and gives the same batch there every time."""
 
 import multiprocessing
+import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ from mmcv.runner import get_dist_info
 from mmdet.datasets.samplers import ClassAwareSampler, DistributedGroupSampler
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
+from odet.cluster.signals import children_shielded, end_with_parent
 from odet.compat import setup
 from odet.config.sections import Section
 from odet.config.settings import loader_settings
@@ -36,6 +38,7 @@ class Loader(DataLoader[Any]):
         super().__init__(dataset, **settings)
         self._seed, self._rank = seed, rank
         self._fetch_settings = {k: v for k, v in settings.items() if k not in _ORDER_SETTINGS}
+        self._fetch_settings["worker_init_fn"] = partial(_start_worker, self.worker_init_fn)
         self.steps_per_epoch = super().__len__()
         """A rehearsal raises this to the real run's number; the few batches then repeat."""
         self._steps: Sequence[int] = range(self.steps_per_epoch)
@@ -58,7 +61,8 @@ class Loader(DataLoader[Any]):
                 **self._fetch_settings,
             )
         self._iterator = inner if self.persistent_workers else None
-        return iter(inner)
+        with children_shielded():
+            return iter(inner)
 
     def close(self) -> None:
         """Stop persistent workers."""
@@ -76,6 +80,12 @@ class Loader(DataLoader[Any]):
                 (int(index), derive_seed(self._seed, epoch, position, self._rank, slot))
                 for slot, index in enumerate(batches[position % len(batches)])
             ]
+
+
+def _start_worker(users_function: Callable[[int], None] | None, number: int) -> None:
+    end_with_parent(os.getppid(), is_shielded=True)
+    if users_function is not None:
+        users_function(number)
 
 
 class _Repeatable:

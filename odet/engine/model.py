@@ -1,6 +1,7 @@
 """Build a detector, and put it on its device."""
 
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from mmcv import Config
 from mmcv.parallel import MODULE_WRAPPERS, DataContainer
 from mmdet.models import build_detector
 from mmdet.utils import rfnext_init_model
-from torch import nn
+from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from odet.config.load import copy_config
@@ -38,12 +39,14 @@ class OnDevice(nn.Module):
         self.device_ids = [device.index] if device.type == "cuda" else []
         self._synchronised_step: Callable[..., Any] | None = None
 
-    def synchronise_gradients(self, *, find_unused_parameters: bool) -> None:
+    def synchronise_gradients(self, *, find_unused_parameters: bool, repeatably: bool) -> None:
         ddp = DistributedDataParallel(
             _TrainStep(self.module),
             broadcast_buffers=False,
             find_unused_parameters=find_unused_parameters,
         )
+        if repeatably and self.output_device.type == "cpu":
+            ddp.register_comm_hook(None, _average_in_rank_order)
         # The method, not the module: a child module would list every weight twice.
         self._synchronised_step = ddp.__call__
 
@@ -68,6 +71,19 @@ class OnDevice(nn.Module):
         if isinstance(value, list | tuple):
             return type(value)(map(self._unpack, value))
         return value
+
+
+def _average_in_rank_order(
+    state: None, bucket: distributed.GradBucket
+) -> torch.futures.Future[torch.Tensor]:
+    """gloo's order of adding depends on the buckets, which DDP rearranges after a first step."""
+    parts = [torch.empty_like(bucket.buffer()) for _ in range(distributed.get_world_size())]
+
+    def average(gathered: torch.futures.Future[Any]) -> torch.Tensor:
+        gathered.wait()
+        return reduce(torch.add, (part / len(parts) for part in parts))
+
+    return distributed.all_gather(parts, bucket.buffer(), async_op=True).get_future().then(average)
 
 
 class _TrainStep(nn.Module):

@@ -6,7 +6,7 @@ their calls to hooks.
 
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -16,6 +16,7 @@ from mmcv.runner import HOOKS, BaseRunner, EpochBasedRunner, IterBasedRunner
 from mmcv.runner.checkpoint import get_state_dict, weights_to_cpu
 from torch.optim import Optimizer
 
+from odet.cluster.ranks import meet
 from odet.engine import state
 from odet.engine.checkpoints import (
     FORMAT_VERSION,
@@ -28,8 +29,8 @@ from odet.engine.checkpoints import (
 )
 from odet.engine.hooks import EngineHook
 from odet.engine.loader import Loader
+from odet.engine.rank_state import RankState, gather_differences
 from odet.engine.seeding import derive_seed, seed_everything
-from odet.flags import on_odps
 
 # After evaluation (70), so that a checkpoint knows its own score, and before the loggers (90).
 CHECKPOINT_PRIORITY = 80
@@ -43,12 +44,18 @@ class Runner(BaseRunner):
     by_epoch: bool
     checkpoint_hook: Any = None
     resumed_from: str | None = None
+    is_mirrored = False
+    """Whether `work_dir` is the local twin of a folder on a bucket."""
 
     _epoch: int
     _iter: int
     _inner_iter: int
     _stage = ""
+    _opened: Checkpoint | None = None
     _resuming: Checkpoint | None = None
+    _rank_states: Sequence[RankState] = ()
+    _skipped_steps = 0
+    """How much of this epoch was done before a resume."""
 
     def prepare(
         self,
@@ -59,7 +66,7 @@ class Runner(BaseRunner):
         started_from: str | None,
     ) -> None:
         """Take what MMCV's constructor has no arguments for. `loaders` is keyed by phase."""
-        self.train_loader = loaders["train"]
+        self.train_loader = self.data_loader = loaders["train"]
         self._loaders, self._workflow, self._seed = loaders, workflow, seed
         self.settings, self._started_from = settings, started_from
         self._attributes = state.ModuleAttributes(self.model.module)
@@ -90,7 +97,9 @@ class Runner(BaseRunner):
     def call_hook(self, stage: str) -> None:
         self._stage = stage
         if stage in _SEEDED_STAGES:
-            seed_everything(derive_seed(self._seed, stage, self.epoch, self.iter))
+            # An epoch that is resumed halfway begins with the draws that it first began with.
+            step = self.iter - (self._skipped_steps if stage == "before_train_epoch" else 0)
+            seed_everything(derive_seed(self._seed, stage, self.epoch, step))
         super().call_hook(stage)
         if self._resuming is not None:
             # An EMA hook makes its buffers in `before_run` and swaps them as an epoch starts. The
@@ -106,9 +115,26 @@ class Runner(BaseRunner):
                 getattr(hook, moment)(self, *details)
 
     def register_checkpoint_hook(self, checkpoint_config: dict[str, Any] | None) -> None:
-        if checkpoint_config is not None:
-            self.checkpoint_hook = HOOKS.build({"type": "CheckpointHook", **checkpoint_config})
-            self.register_hook(self.checkpoint_hook, CHECKPOINT_PRIORITY)
+        if checkpoint_config is None:
+            return
+        hook = self.checkpoint_hook = HOOKS.build({"type": "CheckpointHook", **checkpoint_config})
+        if hasattr(hook, "_save_checkpoint"):  # All ranks call it, and all but one return.
+            hook._save_checkpoint = self.saving_together()(hook._save_checkpoint)
+        self.register_hook(hook, CHECKPOINT_PRIORITY)
+
+    @contextmanager
+    def saving_together(self) -> Iterator[None]:
+        """All ranks enter. What rank 0 saves inside has their state too, and they wait for it."""
+        if self.world_size == 1 or self._rank_states:
+            yield
+            return
+        states = gather_differences(self.model.module, self._attributes.changed(), self.hooks)
+        self._rank_states = states or [{}]
+        try:
+            yield
+        finally:
+            self._rank_states = ()
+        meet()
 
     def save_checkpoint(
         self,
@@ -118,11 +144,12 @@ class Runner(BaseRunner):
         meta: dict[str, Any] | None = None,
         create_symlink: bool = True,
     ) -> None:
-        self.notify("before_save")
         if self.by_epoch and not self._stage.endswith("_iter"):
             path = Path(out_dir, (filename_tmpl or "epoch_{}.pth").format(self.epoch + 1))
         else:
             path = Path(out_dir, (filename_tmpl or "iter_{}.pth").format(self.iter + 1))
+        is_best = str(path) == self.meta.get("hook_msgs", {}).get("best_ckpt")
+        self.notify("before_save", path, save_optimizer, is_best)
         clock = {"epoch": self.epoch + 1, "iter": self.progress.iter, "time": time.asctime()}
         meta = {**(meta or {}), **self.meta, **clock, "odet": self._state(save_optimizer)}
         content = {
@@ -132,11 +159,10 @@ class Runner(BaseRunner):
         if save_optimizer:
             content["optimizer"] = portable(self._optimizer_state(), "optimizer")
         write_checkpoint(content, path)
-        if create_symlink and not on_odps():
+        if create_symlink:
             with suppress(OSError):  # Not every file system has links, and nothing needs this one.
                 path.with_name("latest.pth").unlink(missing_ok=True)
                 path.with_name("latest.pth").symlink_to(path.name)
-        is_best = str(path) == self.meta.get("hook_msgs", {}).get("best_ckpt")
         self.notify("after_save", path, save_optimizer, is_best)
 
     def _optimizer_state(self) -> dict[str, Any]:
@@ -156,7 +182,13 @@ class Runner(BaseRunner):
             "attributes": self._attributes.changed(),
             "hooks": {name: hook.state_dict() for name, hook in state.stateful_hooks(self.hooks)},
             "gradients": gradients if with_gradients else {},
+            "ranks": list(self._rank_states),
         }
+
+    def resume_opened(self, saved: Checkpoint) -> None:
+        """Resume from a checkpoint in memory, whose file this rank may not even see."""
+        self._opened = saved
+        self.resume(saved.name)  # A user's runner may extend it.
 
     def resume(
         self, checkpoint: str, resume_optimizer: bool = True, map_location: Any = None
@@ -167,7 +199,9 @@ class Runner(BaseRunner):
         """
         if self.resumed_from is not None:
             return  # An EMA hook's own `resume_from` must not undo the run's.
-        saved = Checkpoint.read(checkpoint)
+        saved, self._opened = self._opened, None
+        if saved is None or saved.name != checkpoint:
+            saved = Checkpoint.read(checkpoint)
         self._set_progress(saved.progress, saved.state.get("steps_per_epoch"))
         load_all_weights(self.model.module, saved)
         if resume_optimizer:
@@ -188,34 +222,43 @@ class Runner(BaseRunner):
 
     def _finish_resume(self, saved: Checkpoint) -> None:
         self._resuming = None
+        ranks = saved.state.get("ranks", [])
+        own = ranks[self.rank] if len(ranks) == self.world_size else {}
+        attributes, hooks = (
+            saved.state.get(kind, {}) | own.get(kind, {}) for kind in ("attributes", "hooks")
+        )
         load_weights(self.model.module, saved.weights)
-        self._attributes.restore(saved.state.get("attributes", {}))
+        if own.get("buffers"):
+            buffers = dict(self.model.module.named_buffers())
+            for name in own["buffers"].keys() & buffers.keys():
+                buffers[name].copy_(own["buffers"][name])
+        self._attributes.restore(attributes)
         state.restore_gradients(self.model.module, saved.state.get("gradients", {}))
         for name, hook in state.stateful_hooks(self.hooks):
-            if name in saved.state.get("hooks", {}):
-                hook.load_state_dict(saved.state["hooks"][name])
+            if name in hooks:
+                hook.load_state_dict(hooks[name])
         self.logger.info("Resumed from %s at epoch %d, step %d.", saved.name, self.epoch, self.iter)
         self.notify("after_resume")
 
     @contextmanager
-    def at_end_of_last(self, *, epoch: bool) -> Iterator[None]:
-        """Turn the clock back to the end of the last epoch or step, as hooks saw it then."""
+    def at_end_of_last(self, *, epoch: bool) -> Iterator[str]:
+        """Turn the clock back to the end of the last epoch or step, as hooks saw it then.
+
+        Yields the name of that stage.
+        """
         now = self._stage, self._epoch, self._iter
         if epoch:
             self._stage, self._epoch = "after_train_epoch", self.epoch - 1
         else:
             self._stage, self._iter = "after_train_iter", self.iter - 1
         try:
-            yield
+            yield self._stage
         finally:
             self._stage, self._epoch, self._iter = now
 
 
 class EpochRunner(Runner, EpochBasedRunner):
     by_epoch = True
-
-    _skipped_steps = 0
-    """How much of this epoch was done before a resume."""
 
     @property
     def progress(self) -> Progress:

@@ -1,7 +1,7 @@
 """The state of a run that lies outside the model's `state_dict`."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -65,9 +65,14 @@ def stateful_hooks(hooks: Sequence[Hook]) -> Iterator[tuple[str, Any]]:
             seen[kind] += 1
 
 
+def is_accumulating(hooks: Sequence[Hook], steps: int) -> bool:
+    """Whether the optimizer has yet to apply the last of `steps` steps."""
+    return any(steps % getattr(hook, "cumulative_iters", 1) for hook in hooks)
+
+
 def pending_gradients(model: nn.Module, hooks: Sequence[Hook], steps: int) -> dict[str, Any]:
     """What gradient accumulation has gathered after `steps` steps and not yet applied."""
-    if not any(steps % getattr(hook, "cumulative_iters", 1) for hook in hooks):
+    if not is_accumulating(hooks, steps):
         return {}
     return {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
 
@@ -107,3 +112,12 @@ def restore_optimizer(
         for index, entry in saved["state"].items()
     }
     optimizer.load_state_dict({"state": state, "param_groups": groups})
+
+
+def least_checkpoint_size(model: nn.Module, optimizers: Iterable[Optimizer]) -> int:
+    """In bytes, before any step: the weights, and one moment for each of a group's decay rates."""
+    size = sum(value.nbytes for value in model.state_dict().values() if torch.is_tensor(value))
+    for group in (group for optimizer in optimizers for group in optimizer.param_groups):
+        moments = len(group.get("betas", ())) or bool(group.get("momentum"))
+        size += moments * sum(p.nbytes for p in group["params"] if p.requires_grad)
+    return size

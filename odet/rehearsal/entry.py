@@ -1,6 +1,8 @@
 """A rehearsal from the config's name to the report. Whatever goes wrong becomes a finding."""
 
 from odet.checks.crashes import diagnose
+from odet.cluster.launchers import rank
+from odet.cluster.mount import delivered
 from odet.config.load import ConfigSource, config_name, load, preflight
 from odet.config.settings import DEBUG_FOLDER
 from odet.findings import UsageError
@@ -10,8 +12,10 @@ from odet.rehearsal.summary import show_report
 from odet.reporting.debugger import post_mortem
 from odet.reporting.terminal import say
 from odet.runs.entry import run_environment
-from odet.runs.files import make_writable_folder, write_json
+from odet.runs.files import write_json
 from odet.runs.options import Options
+
+REPORT_FILE = "report.json"
 
 
 @run_environment()
@@ -29,7 +33,6 @@ def run_rehearsal(source: ConfigSource, options: Options) -> Report:
         loaded = load(source, options.overrides)
         cfg, report.findings = loaded.cfg, loaded.findings
         run_folder = options.run_folder(name, cfg.get("work_dir"))
-        make_writable_folder(run_folder / DEBUG_FOLDER)
         Performance(cfg, options, report, clock).run(run_folder)
     except UsageError:
         raise
@@ -37,12 +40,16 @@ def run_rehearsal(source: ConfigSource, options: Options) -> Report:
         clock.fail()
         report.findings.append(diagnose(error, cfg))
         report.untested.append("all that comes after the fault")
+        if options.on_all_ranks:
+            from odet.cluster.ranks import fail_before_joining
+
+            fail_before_joining(report.findings[-1])
         if options.pdb:
             post_mortem(error)
     clock.stop()
 
-    file = run_folder / DEBUG_FOLDER / "report.json"
-    make_writable_folder(file.parent)
-    write_json(file, report.to_dict())
-    show_report(report, file)
+    if rank() == 0 or not options.on_all_ranks:
+        with delivered(run_folder / DEBUG_FOLDER) as folder:
+            write_json(folder / REPORT_FILE, report.to_dict())
+        show_report(report, run_folder / DEBUG_FOLDER / REPORT_FILE)
     return report

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.nn.utils import clip_grad_norm_
 
+from odet.cluster.ranks import from_main
 from odet.engine.evaluation import Evaluation
 from odet.engine.hooks import EngineHook
 from odet.findings import OdetError
@@ -85,16 +86,16 @@ class Witness(EngineHook):
             self._pause(runner)
 
     def before_evaluation(self, runner: Any, batches: int) -> None:
+        self._has_evaluated = True
         self._clock.enter("evaluate")
 
     def before_scoring(self, runner: Any, dataset: Any, results: list[Any]) -> None:
         plant_detections(dataset, results)
 
     def after_evaluation(self, runner: Any, scores: dict[str, float]) -> None:
-        self._has_evaluated = True
         self._clock.enter("train")
 
-    def before_save(self, runner: Any) -> None:
+    def before_save(self, runner: Any, path: Path, with_optimizer: bool, is_best: bool) -> None:
         self._stage_before_save = self._clock.current
         self._clock.enter("checkpoint")
 
@@ -109,13 +110,16 @@ class Witness(EngineHook):
         for hook in runner.hooks:
             if isinstance(hook, Evaluation) and not self._has_evaluated:
                 hook._do_evaluate(runner)
-        if self._checkpoint is None or self._checkpoint[0] != runner.progress.iter:
+        # Only rank 0 sees the saves.
+        if from_main(
+            lambda: self._checkpoint is None or self._checkpoint[0] != runner.progress.iter
+        ):
             if runner.checkpoint_hook is not None:
                 runner.checkpoint_hook._save_checkpoint(runner)
-            else:
+            elif runner.rank == 0:
                 runner.save_checkpoint(runner.work_dir)
-        if self._checkpoint is not None:  # Else the user's runner saves in some way of its own.
-            raise Paused(self._checkpoint[1])
+        if saved := from_main(lambda: self._checkpoint):  # Else the user's runner has its own way.
+            raise Paused(saved[1])
         self._pauses = False
 
 

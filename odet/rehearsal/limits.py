@@ -4,9 +4,10 @@ import torch
 
 from odet.config.sections import Section
 from odet.rehearsal.plan import Plan
+from odet.runs.options import Options
 
 
-def limits_of(root: Section, plan: Plan, device: torch.device) -> list[str]:
+def limits_of(root: Section, plan: Plan, device: torch.device, options: Options) -> list[str]:
     """Read from the config after the rehearsal's changes, and from the record of them."""
     changed = {change.key.rpartition(".")[2] for change in root.changes}
     types = [str(change.before) for change in root.changes if change.key.endswith(".type")]
@@ -16,12 +17,14 @@ def limits_of(root: Section, plan: Plan, device: torch.device) -> list[str]:
         "fp16: needs a GPU": "fp16" in changed or any("Fp16" in kind for kind in types),
         "SyncBN: needs several GPUs": any("Sync" in kind for kind in types),
         "GPU operators: needs a GPU": device.type == "cpu",
+        "training on several devices: --nproc 2 rehearses it": not options.on_all_ranks,
+        "NCCL: needs several GPUs": options.on_all_ranks and device.type == "cpu",
         "pictures at full size in the model": "img_scale" in changed,
         "evaluation: switched off": root.get("no_validate"),
         f"{skipped} of the run's {plan.total_steps} steps{between}": skipped,
     }
     return [
         *(limit for limit, applies in conditional.items() if applies),
-        "GPU memory and speed, and training on several devices",
+        "GPU memory and speed",
         "accuracy, and late divergence",
     ]

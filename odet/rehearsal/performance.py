@@ -4,7 +4,7 @@ import gc
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,9 +15,12 @@ from torch.utils.data import DataLoader, TensorDataset
 from odet.checks.config import check_savable, require_trainable
 from odet.checks.crashes import diagnose
 from odet.checks.data import check_datasets
+from odet.checks.space import check_run_space, check_writable
 from odet.cluster.devices import choose_device
 from odet.cluster.odps import check_on_bucket
+from odet.cluster.ranks import from_main, is_main
 from odet.config.load import copy_config
+from odet.config.outputs import saving_hooks
 from odet.config.sections import Section, net_changes
 from odet.config.settings import DEBUG_FOLDER, load_in_main_process, scale_learning_rate
 from odet.debug.confine import confine_outputs
@@ -38,11 +41,11 @@ from odet.rehearsal.plan import Plan, make_plan
 from odet.rehearsal.report import Report
 from odet.rehearsal.stages import StageClock
 from odet.reporting.log import log_traceback, logging_to
-from odet.runs.files import claimed
 from odet.runs.folder import RunFolder
 from odet.runs.options import Options
-from odet.runs.session import process_settings
+from odet.runs.session import as_one_job, ending_together, process_settings
 from odet.runs.start import require_room
+from odet.runs.workspace import Workspace, workspace_for
 
 LOG_FILE = "rehearsal.log"
 
@@ -56,24 +59,40 @@ class Performance:
         self._device = choose_device(options.device)
         self._saved: set[Path] = set()
         self._resumed: Checkpoint | None = None
+        self._workspace = Workspace()
+        self._as_written = Section.of(copy_config(cfg))
 
     def run(self, run_folder: Path) -> None:
-        folder = run_folder / DEBUG_FOLDER
         os.environ["DRY_RUN"] = "True"  # todd passes this to `eval`.
+        cfg, self._run_folder = self._cfg, run_folder
         with (
-            claimed(folder),
-            logging_to(folder / LOG_FILE, self._cfg.get("log_level", "INFO"), mode="w"),
-            process_settings(self._cfg, self._device, self._options, download=False),
-            tempfile.TemporaryDirectory(prefix="standins-", dir=folder) as scratch,
+            as_one_job(cfg, self._device) if self._options.on_all_ranks else nullcontext(),
+            self._in_debug_folder() as folder,
+            logging_to(folder / LOG_FILE, cfg.get("log_level", "INFO"), mode="w"),
+            process_settings(cfg, self._device, self._options, download=False),
+            tempfile.TemporaryDirectory(prefix="odet-standins-") as scratch,
             self._without_leftovers(folder) as work_dir,
+            ending_together(cfg),
         ):
             try:
                 self._check_config(run_folder)
                 plan, data = self._prepare(Path(scratch), work_dir)
-                self._report.untested += limits_of(self._root, plan, self._device)
+                self._report.untested += limits_of(self._root, plan, self._device, self._options)
                 self._train(plan, data)
             finally:
                 self._report.changes = net_changes(self._root.changes)
+
+    @contextmanager
+    def _in_debug_folder(self) -> Iterator[Path]:
+        """Where this rank writes. On a bucket, it works as the real run will."""
+        if not is_main():
+            with tempfile.TemporaryDirectory(prefix="odet-") as folder:
+                yield Path(folder)
+            return
+        debug = self._run_folder / DEBUG_FOLDER
+        templates = [{"filename_tmpl": h.get("filename_tmpl")} for h in saving_hooks(self._root)]
+        with workspace_for(debug, Section({"checkpoint_config": templates})) as self._workspace:
+            yield self._workspace.local(debug)
 
     def _check_config(self, run_folder: Path) -> None:
         """All that the debug flags would hide, on the config as written."""
@@ -84,6 +103,9 @@ class Performance:
         if not cfg.get("no_validate"):
             build_evaluation(cfg, DataLoader(TensorDataset(torch.empty(0))))
         self._report.findings += check_on_bucket(run_folder) + check_savable(cfg)
+        if not is_main():
+            return
+        self._report.findings += check_writable(run_folder, root)
         try:
             require_room(RunFolder(run_folder, root), root, overwrite=self._options.overwrite)
         except UsageError:
@@ -101,7 +123,7 @@ class Performance:
         cfg, root = self._cfg, self._root
         self._clock.enter("data")
         if cfg.get("seed") is None:
-            root.set("seed", draw_seed())
+            root.set("seed", from_main(draw_seed))
         steps = choose_data(cfg, root, scratch, self._options.world_size or 1, self._report)
         plan = make_plan(root, steps or ASSUMED_STEPS_PER_EPOCH)
 
@@ -133,18 +155,31 @@ class Performance:
             self._report.untested.append("resuming: the runner saves checkpoints in its own way")
             return
         gc.collect()  # The first runner, or two models would be in memory at once.
+        saved = from_main(lambda: self._through_the_folder(checkpoint, plan))
         self._clock.enter("resume")
         # Workers have had their test, and forking a trained model slows its next step by half.
         cfg = copy_config(self._cfg)
         load_in_main_process(Section.of(cfg))
         runner = self._runner(cfg, plan, data, pauses=False)
-        runner.resume(str(checkpoint))
+        runner.resume_opened(saved)
         try:
             runner.run_workflow()
         except Exception as error:
-            if self._clock.current != "train":
+            # Ranks that fail apart cannot start again together.
+            if self._clock.current != "train" or self._options.on_all_ranks:
                 raise
             self._blame_resume_if_sound_without(error, plan)
+
+    def _through_the_folder(self, checkpoint: Path, plan: Plan) -> Checkpoint:
+        """Open the checkpoint as a restarted job would: from the bucket, if there is one."""
+        self._clock.enter("checkpoint")
+        size, steps = checkpoint.stat().st_size, plan.steps_per_epoch
+        self._report.findings += check_run_space(self._run_folder, self._as_written, size, steps)
+        self._workspace.publish(wait=True)
+        self._clock.enter("resume")
+        if not self._workspace.twin:
+            return Checkpoint.read(checkpoint)
+        return self._workspace.open_checkpoint(checkpoint)
 
     def _blame_resume_if_sound_without(self, error: Exception, plan: Plan) -> None:
         """A hook may rely on what it saw in the first epoch, which only a resumed run lacks."""
@@ -173,7 +208,7 @@ class Performance:
         runner.run_workflow()
 
     def _runner(self, cfg: Config, plan: Plan, data: Datasets, *, pauses: bool) -> Runner:
-        runner = build_runner(cfg, data, self._device)
+        runner = build_runner(cfg, data, self._device, self._workspace.twin)
         runner.timestamp = Path(LOG_FILE).stem
         runner.train_loader.steps_per_epoch = plan.steps_per_epoch
         runner.register_hook(Witness(plan, self._clock, self._saved, pauses=pauses), "LOWEST")
@@ -191,6 +226,7 @@ class Performance:
         try:
             yield folder
         finally:
+            self._workspace.note_checkpoints()
             inside = {file for file in self._saved if file.is_relative_to(folder.absolute())}
             for file in (set(folder.rglob("*.pth")) - earlier) | inside:
                 file.unlink(missing_ok=True)

@@ -5,9 +5,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from odet.checks.crashes import diagnose
+from odet.cluster.launchers import adopt_launcher
 from odet.cluster.odps import odps_init
 from odet.config.load import ConfigSource, Loaded, config_name, load
-from odet.findings import OdetError, UsageError
+from odet.findings import OdetError, RankFailedError, UsageError
 from odet.flags import environment_restored, flags_on, on_odps
 from odet.reporting.debugger import post_mortem
 from odet.runs.options import Options
@@ -25,6 +26,7 @@ def run_environment() -> Iterator[None]:
     """Link the bucket under ODPS, and put flags and environment back afterwards."""
     flags_on()  # A bad value is refused before any slow import.
     with environment_restored():
+        adopt_launcher()
         if on_odps():
             odps_init()
         yield
@@ -36,7 +38,7 @@ def diagnosed(source: ConfigSource, options: Options) -> Iterator[Loaded]:
     loaded = None
     try:
         yield (loaded := load(source, options.overrides))
-    except UsageError:
+    except (UsageError, RankFailedError):
         raise
     except Exception as error:
         if options.pdb:

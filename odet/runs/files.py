@@ -3,7 +3,6 @@
 import json
 import os
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,22 +12,8 @@ from odet.findings import OdetError
 from odet.storage import written_whole
 
 
-def make_writable_folder(folder: Path) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=folder):
-            pass
-    except OSError as error:
-        raise OdetError(
-            f"The work folder cannot be written: {error.strerror}.",
-            code="unwritable-folder",
-            where=str(folder),
-            remedy="Choose another with --work-dir, or with work_dir in the config.",
-        ) from None
-
-
 @contextmanager
-def claimed(folder: Path) -> Iterator[None]:
+def claimed(folder: Path, shown_as: Path | None = None) -> Iterator[None]:
     """Keep other runs out of a folder. The claim ends with the process, however that ends."""
     if sys.platform == "win32":
         yield
@@ -43,7 +28,7 @@ def claimed(folder: Path) -> Iterator[None]:
             raise OdetError(
                 "Another run is using the folder right now.",
                 code="folder-in-use",
-                where=str(folder),
+                where=str(shown_as or folder),
                 remedy="Wait for it to end, or choose another --work-dir.",
             ) from None
         except OSError:

@@ -1,95 +1,116 @@
 """The run folder: which checkpoints it holds, and making room for new ones."""
 
-import re
-import shutil
+from functools import partial
 from pathlib import Path
+from typing import Any
 
+from odet.cluster.mount import retried
 from odet.config.dump import HEADER
+from odet.config.outputs import checkpoint_folders, checkpoint_names
 from odet.config.sections import Section
 from odet.engine.checkpoints import Checkpoint
 from odet.findings import Finding, OdetError
 from odet.runs.result import RESULT_FILE, read_result
-
-_USUAL_NAMES = r"(best_.+_)?(epoch|iter)_\d+\.pth"
+from odet.runs.workspace import REPLACED_PREFIX, Workspace
 
 
 class RunFolder:
-    def __init__(self, path: Path, root: Section) -> None:
-        self.path = path
+    def __init__(self, path: Path, root: Section, workspace: Workspace | None = None) -> None:
+        self.path, self.workspace = path, workspace or Workspace()
         self._root = root
+
+    @property
+    def local(self) -> Path:
+        """Where the run writes."""
+        return self.workspace.local(self.path)
+
+    def result(self) -> dict[str, Any]:
+        return read_result(self.local)
+
+    def is_finished(self) -> bool:
+        return self.result().get("state") == "finished"
 
     def checkpoints(self) -> list[Path]:
         """The files that a run saved, here or in a configured `out_dir`."""
-        folders, patterns = {self.path}, [_USUAL_NAMES]
-        for hook in self._root.sections("checkpoint_config") + self._root.sections("evaluation"):
-            if out_dir := hook.get("out_dir"):
-                folders.add(Path(out_dir, self.path.absolute().name))
-            if template := hook.get("filename_tmpl"):
-                patterns.append(r"\d+".join(map(re.escape, re.split(r"\{.*?\}", template))))
+        return retried(self._list_checkpoints, self.path)
+
+    def _list_checkpoints(self) -> list[Path]:
+        names = checkpoint_names(self._root)
         named = {
             file
-            for folder in folders
+            for folder in checkpoint_folders(self.path, self._root)
             if folder.is_dir()
             for file in folder.iterdir()
-            if re.fullmatch("|".join(patterns), file.name)
+            if names.fullmatch(file.name)
         }
-        models = read_result(self.path).get("models", {}).values()
+        models = self.result().get("models", {}).values()
         listed = {self.path / Path(model["weights"]).name for model in models}
         return sorted(file for file in named | listed if file.is_file())
 
     def holds(self, checkpoint: str) -> bool:
         return Path(checkpoint).resolve() in {file.resolve() for file in self.checkpoints()}
 
-    def is_finished(self) -> bool:
-        return read_result(self.path).get("state") == "finished"
+    def newest_checkpoint(self) -> tuple[Checkpoint | None, list[Finding]]:
+        """The newest that is sound, and a finding for each damaged one that was met."""
+        outlines, damaged = self._outlines()
+        for outline in reversed(outlines):
+            if saved := self._open(outline.name, damaged):
+                return saved, damaged
+        return None, damaged
 
-    def read_checkpoints(self) -> tuple[list[Checkpoint], list[Finding]]:
-        """The sound checkpoints, oldest first, and a finding for each damaged one."""
-        readable, damaged = [], []
-        for file in self.checkpoints():
-            try:
-                readable.append(Checkpoint.read(file))
-            except OdetError as error:
-                if error.finding.code != "damaged-checkpoint":
-                    raise
-                damaged.append(error.finding)
-        return sorted(readable, key=_recency), damaged
+    def _outlines(self) -> tuple[list[Checkpoint], list[Finding]]:
+        """Oldest first."""
+        damaged: list[Finding] = []
+        outlines = (
+            retried(partial(Checkpoint.outline, file), file) or self._open(file, damaged)
+            for file in self.checkpoints()
+        )
+        return sorted(filter(None, outlines), key=_recency), damaged
+
+    def _open(self, file: str | Path, damaged: list[Finding]) -> Checkpoint | None:
+        try:
+            return self.workspace.open_checkpoint(file)
+        except OdetError as error:
+            if error.finding.code != "damaged-checkpoint":
+                raise
+            damaged.append(error.finding)
+            return None
 
     def clear(self) -> None:
         """Delete an earlier run's checkpoints. Its logs and any other files stay."""
         for file in self.checkpoints():
-            file.unlink()
+            self.workspace.remove(file)
             _drop_latest_link(file.parent)
 
-    def set_aside(self, resumed: Checkpoint, subfolder: str) -> Path | None:
+    def set_aside(self, resumed: Checkpoint, stamp: str) -> Path | None:
         """Move away what a run resumed from `resumed` would replace, and return where it went.
 
         That is all of another run, or the part of this one that came after that checkpoint.
         """
         if self.holds(resumed.name):
-            later = (saved for saved in self.read_checkpoints()[0] if saved.place > resumed.place)
+            later = (saved for saved in self._outlines()[0] if saved.place > resumed.place)
             files = [Path(saved.name) for saved in later]
         else:
             files = self.checkpoints()
         if not files:
             return None
-        target = self.path / subfolder
+        target = self.path / f"{REPLACED_PREFIX}{stamp}"
         target.mkdir(exist_ok=True)
-        result = read_result(self.path)
+        result = self.result()
         for name in (RESULT_FILE, result["config"], result["label_dict"]) if result else ():
-            if (self.path / name).is_file():
-                shutil.copyfile(self.path / name, target / name)
+            if (self.local / name).is_file():
+                self.workspace.copy(self.local / name, target / name)
         for file in files:
-            shutil.move(file, target / file.name)
+            self.workspace.move(file, target / file.name)
             _drop_latest_link(file.parent)
         return target
 
     def config_file(self, name: str) -> Path:
         """Where to save the config that runs: never over a file that the user wrote."""
-        path = self.path / f"{name}.py"
-        if path.is_file() and not path.read_bytes().startswith(HEADER.partition(",")[0].encode()):
-            return self.path / f"{name}.saved.py"
-        return path
+        path = self.local / f"{name}.py"
+        text = path.read_bytes() if path.is_file() else b""
+        is_users = text and not text.startswith(HEADER.partition(",")[0].encode())
+        return self.local / f"{name}.saved.py" if is_users else path
 
 
 def _recency(checkpoint: Checkpoint) -> tuple[float, bool, bool]:

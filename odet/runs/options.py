@@ -17,6 +17,8 @@ class Options:
     device: str | None = None
     world_size: int | None = None
     """The number of devices that the real run has."""
+    on_all_ranks: bool = False
+    """Whether every rank of the job is making this rehearsal, so that they can join."""
     overwrite: bool = False
     trust_checkpoint: bool = False
     strict: bool = False

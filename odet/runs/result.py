@@ -41,28 +41,39 @@ class ResultHook(EngineHook):
         self._metric: str | None = None
         self._scores: dict[int, float] = {}
         self._recent: list[dict[str, Any]] = []
-        self._best: dict[str, Any] | None = None
+        self._bests: list[dict[str, Any]] = []
+        """Newest first. The one before stays until its successor's file exists."""
         self._is_stale = False
 
     @property
     def best(self) -> dict[str, Any] | None:
-        return self._best
+        return next(iter(self._bests), None)
+
+    # A kill may fall between a checkpoint and this file, so the checkpoint has the list too.
+    def state_dict(self) -> dict[str, Any]:
+        return {"metric": self._metric, "recent": self._recent, "best": self.best}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._metric, self._recent = state["metric"], state["recent"]
+        self._bests = [state["best"]] if state["best"] else []
 
     def before_run(self, runner: Any) -> None:
         if runner.resumed_from is not None:
             earlier = read_result(self._folder)
             models = earlier.get("models", {})
-            self._metric = earlier.get("metric")
-            self._recent = [model for name, model in models.items() if name != "best"]
-            self._best = models.get("best")
+            recent = [model for name, model in models.items() if name != "best"]
+            self.load_state_dict(
+                {"metric": earlier.get("metric"), "recent": recent, "best": models.get("best")}
+            )
         self._update(runner)
 
     def after_resume(self, runner: Any) -> None:
         messages = runner.meta.get("hook_msgs", {})
-        if "best_ckpt" in messages and self._best is None:  # Brought along from another folder.
+        if "best_ckpt" in messages:
             path = self._relative(Path(messages["best_ckpt"]))
-            self._best = _model(messages["best_score"], None, None, path, path)
-            self._update(runner)
+            if path not in (model["weights"] for model in self._bests):  # From another folder.
+                self._bests.insert(0, _model(messages["best_score"], None, None, path, path))
+        self._update(runner)
 
     def after_evaluation(self, runner: Any, scores: dict[str, float]) -> None:
         if scores:
@@ -74,22 +85,27 @@ class ResultHook(EngineHook):
                         model["score"] = score
         self._is_stale = True
 
-    def after_save(self, runner: Any, path: Path, with_optimizer: bool, is_best: bool) -> None:
+    def before_save(self, runner: Any, path: Path, with_optimizer: bool, is_best: bool) -> None:
         progress, file = runner.progress, self._relative(path)
+        # A run resumed from a best checkpoint writes that epoch's own without scoring again.
+        known = {model["iter"]: model["score"] for model in self._bests} | self._scores
         model = _model(
-            self._scores.get(progress.iter),
+            known.get(progress.iter),
             runner.epoch + 1 if runner.by_epoch else None,
             progress.iter,
             file,
             file if with_optimizer else None,
         )
         if is_best:
-            self._best = model
+            self._bests.insert(0, model)
         else:
             self._recent = [model, *(old for old in self._recent if old["weights"] != file)]
         self._is_stale = True
 
     def after_train_iter(self, runner: Any) -> None:
+        self.refresh(runner)
+
+    def refresh(self, runner: Any) -> None:
         if self._is_stale:
             self._update(runner)
 
@@ -100,16 +116,16 @@ class ResultHook(EngineHook):
         self._update(runner, "finished")
 
     def fail(self, runner: Any, error: BaseException, message: str) -> None:
-        state = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
+        state = "failed" if isinstance(error, Exception) else "interrupted"
         self._update(runner, state, err_type=type(error).__name__, err_msg=message)
 
     def _update(self, runner: Any, state: str = "running", **failure: str) -> None:
         self._is_stale = False
         self._recent = [model for model in self._recent if self._exists(model)]
-        self._best = self._best if self._best and self._exists(self._best) else None
+        self._bests = [model for model in self._bests if self._exists(model)][:1]
         models = {f"last_{n}": model for n, model in enumerate(self._recent[:_MODELS_LISTED], 1)}
-        if self._best is not None:
-            models["best"] = self._best
+        if self.best is not None:
+            models["best"] = self.best
         progress = {
             "epoch": runner.progress.epoch if runner.by_epoch else None,
             "max_epochs": runner.max_epochs,
@@ -121,7 +137,7 @@ class ResultHook(EngineHook):
         write_json(self._folder / RESULT_FILE, content)
 
     def _exists(self, model: dict[str, Any]) -> bool:
-        return (self._folder / model["weights"]).is_file()
+        return os.path.lexists(self._folder / model["weights"])  # It may link to the bucket.
 
     def _relative(self, path: Path) -> str:
         return Path(

@@ -7,14 +7,18 @@ from contextlib import contextmanager
 import torch
 from mmcv import Config
 
-from odet.cluster.devices import choose_device, from_all_ranks, made_current, ranks_joined
+from odet.checks.crashes import diagnose
+from odet.cluster.devices import choose_device, made_current
+from odet.cluster.launchers import world_size
+from odet.cluster.ranks import end_job, from_main, if_stuck, ranks_joined
+from odet.cluster.signals import Preempted
 from odet.compat.checkpoints import loading_policy
 from odet.compat.norms import norms_restored
 from odet.config.sections import Section
 from odet.config.settings import load_in_main_process
 from odet.engine.seeding import backend_settings
 from odet.flags import flags_on, set_default
-from odet.reporting.terminal import say
+from odet.reporting.terminal import say, show_finding
 from odet.runs.options import Options
 
 
@@ -30,15 +34,35 @@ def real_session(cfg: Config, options: Options) -> Iterator[torch.device]:
         set_default("CPU", True)
     if options.pdb:  # A debugger cannot stop in a worker.
         load_in_main_process(Section.of(cfg))
-    with (
-        process_settings(cfg, device, options, download=True),
-        ranks_joined(device, cfg.get("dist_params", {})),
-    ):
+    with process_settings(cfg, device, options, download=True), as_one_job(cfg, device):
         if users_flags:
             say(reminder, "bold yellow")
         yield device
         if users_flags:
             say(reminder, "bold yellow")
+
+
+@contextmanager
+def as_one_job(cfg: Config, device: torch.device) -> Iterator[None]:
+    """Join the other ranks, if there are any. What ends one of them ends all."""
+    with (
+        ranks_joined(device, cfg.get("dist_params", {})),
+        if_stuck(lambda error: show_finding(diagnose(error))),
+        ending_together(cfg),
+    ):
+        yield
+
+
+@contextmanager
+def ending_together(cfg: Config) -> Iterator[None]:
+    """Tell the other ranks of an error at once. One that their failure caused gives way to it."""
+    try:
+        yield
+    except BaseException as error:
+        is_stop = isinstance(error, Preempted | KeyboardInterrupt)
+        if world_size() > 1 and (first := end_job(None if is_stop else diagnose(error, cfg))):
+            raise first from None
+        raise
 
 
 @contextmanager
@@ -57,4 +81,4 @@ def process_settings(
 
 def timestamp() -> str:
     """Now, as MMDetection writes it in file names. The same on all ranks."""
-    return from_all_ranks(time.strftime("%Y%m%d_%H%M%S"))[0]
+    return from_main(lambda: time.strftime("%Y%m%d_%H%M%S"))

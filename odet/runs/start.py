@@ -1,6 +1,7 @@
 """Decide how a run begins: afresh, from a checkpoint, or not at all."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from odet.cluster.odps import find_on_bucket
 from odet.config.sections import Section, flatten
@@ -65,23 +66,28 @@ def decide_start(folder: RunFolder, root: Section, *, overwrite: bool) -> Start:
         own = _from_newest(folder)
         # A restarted job repeats its --resume-from, but has come further since.
         if not named or (own.checkpoint and own.checkpoint.state.get("started_from") == named):
-            return replace(own, is_finished=folder.is_finished())
-    return Start(checkpoint=Checkpoint.read(find_on_bucket(named))) if named else Start()
+            return own
+    if not named:
+        return Start()
+    return Start(checkpoint=folder.workspace.open_checkpoint(find_on_bucket(named)))
 
 
 def _from_newest(folder: RunFolder) -> Start:
-    readable, damaged = folder.read_checkpoints()
-    if not (readable or folder.is_finished()):
+    newest, damaged = folder.newest_checkpoint()
+    result = folder.result()
+    # A kill during the very first save leaves a short file, which the result never listed.
+    had_none = bool(result) and not result.get("models")
+    if not (newest or had_none or folder.is_finished()):
         raise OdetError(
             "None of the folder's checkpoints can be read.",
             code="damaged-checkpoint",
             where=str(folder.path),
             remedy="Restore one, or start again with --overwrite or in a new --work-dir.",
         )
+    last = Path(result.get("models", {}).get("last_1", {}).get("weights", "")).name
+    lost_its_end = newest is not None and last in (Path(found.where).name for found in damaged)
     notes = (replace(found, severity="note", remedy="It was passed over.") for found in damaged)
-    return Start(
-        checkpoint=readable[-1] if readable else None, is_automatic=True, findings=(*notes,)
-    )
+    return Start(folder.is_finished() and not lost_its_end, newest, True, (*notes,))
 
 
 def compare_experiments(saved: Checkpoint, settings: dict[str, str], *, must_match: bool) -> None:

@@ -3,6 +3,7 @@
 import math
 import pickle
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from mmdet.utils import get_root_logger
 from odet.checks.config import require_sections
 from odet.checks.data import check_same_labels, require_data, require_pictures
 from odet.cluster.launchers import rank
+from odet.cluster.mount import delivered, make_writable_folder
 from odet.cluster.odps import find_on_bucket
 from odet.config.load import Loaded
 from odet.config.sections import Section
@@ -31,7 +33,7 @@ from odet.findings import UsageError
 from odet.reporting.log import logging_to
 from odet.reporting.progress import counting
 from odet.reporting.terminal import say, scores_text, show_finding
-from odet.runs.files import make_writable_folder, write_json
+from odet.runs.files import write_json
 from odet.runs.options import Options
 from odet.runs.session import real_session, timestamp
 
@@ -67,18 +69,17 @@ def run_test(
         require_sections(root, "model", "data.test")
         apply_flags(root)
         require_data(root, ["test"])
-        # Only the flag asks for files: the config's `work_dir` is the training run's.
-        folder = options.run_folder("") if options.work_dir else None
-        for needed in (
-            folder,
-            outputs.show_dir,
-            outputs.pickle_file and outputs.pickle_file.parent,
+        for needed in filter(
+            None, (outputs.show_dir, outputs.pickle_file and outputs.pickle_file.parent)
         ):
-            if needed is not None:
-                make_writable_folder(needed)
+            make_writable_folder(needed)
 
         stem = f"eval_{timestamp()}"
-        with logging_to(folder and folder / f"{stem}.log", cfg.get("log_level", "INFO")):
+        with (
+            # Only the flag asks for files: the config's `work_dir` is the training run's.
+            delivered(options.run_folder("")) if options.work_dir else nullcontext() as folder,
+            logging_to(folder and folder / f"{stem}.log", cfg.get("log_level", "INFO")),
+        ):
             saved = Checkpoint.read(find_on_bucket(checkpoint))
             dataset = build_scored_split(cfg, "test")
             require_pictures(dataset, "test")

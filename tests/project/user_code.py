@@ -2,6 +2,8 @@
 
 import json
 import os
+import signal
+import time
 from pathlib import Path
 
 import todd
@@ -121,3 +123,42 @@ class LowersRateOnce(Hook):
 class NanGradientNeck(FPN):
     def forward(self, inputs):
         return tuple(level + (level * 0).sqrt() for level in super().forward(inputs))
+
+
+@HOOKS.register_module()
+class Acts(Hook):
+    """Runs the Python in the variable ACT_<STAGE> at that stage, on every rank."""
+
+    def __init__(self):
+        for stage in Hook.stages:
+            if code := os.environ.get(f"ACT_{stage.upper()}"):
+                setattr(self, stage, lambda runner, code=code: act(code, runner=runner))
+
+
+def act(code, **names):
+    exec(code, {"os": os, "signal": signal, "time": time, "Path": Path, **names})
+
+
+@DATASETS.register_module()
+class ActsWhileScoring(CocoDataset):
+    def evaluate(self, results, **kwargs):
+        act(os.environ.get("ACT_SCORING", ""))
+        return super().evaluate(results, **kwargs)
+
+
+@HOOKS.register_module()
+class KeepsDiary(Hook):
+    """Appends to a file of its rank's in the work folder, and counts with a state of its own."""
+
+    count = 0
+
+    def after_train_iter(self, runner):
+        self.count += runner.rank + 1
+        with Path(runner.work_dir, f"diary_{runner.rank}.txt").open("a") as file:
+            file.write(f"{self.count}\n")
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]

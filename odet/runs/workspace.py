@@ -1,0 +1,272 @@
+"""Where a run does its writing: in its folder or, if that is a bucket's, on local disk."""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from odet.cluster import mount, publisher
+from odet.cluster.launchers import rank
+from odet.cluster.outbox import Outbox
+from odet.cluster.publisher import FETCHED_MTIME, POLL_SECONDS, Stage, signature
+from odet.cluster.ranks import is_main
+from odet.cluster.signals import children_shielded
+from odet.cluster.spawn import child_environment
+from odet.config.outputs import checkpoint_folders, checkpoint_names
+from odet.config.sections import Section
+from odet.config.settings import DEBUG_FOLDER
+from odet.engine.checkpoints import Checkpoint
+from odet.findings import Finding, OdetError
+from odet.runs.files import claimed
+from odet.runs.result import RESULT_FILE
+
+REPLACED_PREFIX = "replaced_"
+
+BACKLOG = 4
+"""The most checkpoints that wait on local disk for the bucket."""
+
+_LARGEST_FETCHED = 64 * 2**20
+
+
+class Workspace:
+    """A run folder on an ordinary disk, where every write is in place at once."""
+
+    twin: Callable[[Path], Path] | None = None
+    """`local`, if it is anything but the path itself."""
+
+    def local(self, path: Path) -> Path:
+        """Where the run writes what belongs at `path`."""
+        return self.twin(path) if self.twin else path
+
+    def open_checkpoint(self, name: str | Path) -> Checkpoint:
+        """Read a checkpoint to resume from, having checked every byte."""
+        return Checkpoint.read(name, verify=True)
+
+    def copy(self, source: Path, target: Path) -> None:
+        shutil.copyfile(source, target)
+
+    def move(self, source: Path, target: Path) -> None:
+        shutil.move(source, target)
+
+    def remove(self, file: Path) -> None:
+        file.unlink()
+
+    def note_checkpoints(self) -> None:
+        """Those of them that are gone by the next `publish` will go from the bucket too."""
+
+    def wait_for_room(self) -> None:
+        """Return once few enough checkpoints are unpublished to allow another."""
+
+    def publish(self, *, wait: bool = False) -> None:
+        """Send the checkpoints and the result as they are now. With `wait`, see all files there."""
+
+
+class Mirror(Workspace):
+    """A run folder on a bucket, with a twin on local disk that the run treats as its own.
+
+    A checkpoint that is safe on the bucket is only a link in the twin, so that hooks still find it.
+    """
+
+    def __init__(self, folder: Path, root: Section, stage: Stage) -> None:
+        self._folder, self._stage, self._outbox = folder, stage, Outbox(stage.outbox)
+        self.twin = stage.local
+        self._checkpoint_folders = checkpoint_folders(folder, root)
+        self._checkpoint_names = checkpoint_names(root)
+        self._posted: dict[Path, tuple[int, int, int]] = {}
+        self._noted: set[Path] = set()
+
+    @contextmanager
+    def publishing(self) -> Iterator[None]:
+        self._fetch_earlier_files()
+        in_parcels = f"{self._checkpoint_names.pattern}|{re.escape(RESULT_FILE)}"
+        arguments = (os.getpid(), self._stage.folder, self._folder.absolute(), in_parcels)
+        with children_shielded():
+            self._publisher = subprocess.Popen(
+                [sys.executable, "-P", "-m", publisher.__name__, *map(str, arguments)],
+                stdin=subprocess.DEVNULL,
+                env=os.environ | child_environment(),
+            )
+        try:
+            yield
+        finally:
+            self._publisher.kill()
+            self._publisher.wait()
+
+    def open_checkpoint(self, name: str | Path) -> Checkpoint:
+        file = Path(name).expanduser()
+        if "://" in str(name) or not mount.retried(file.is_file, file):
+            return Checkpoint.read(name)
+        copy = self._stage.folder / f"fetched{file.suffix}"
+        try:
+            mount.retried(lambda: mount.copy(file, copy), file)
+            return replace(Checkpoint.read(copy, verify=True), name=str(name))
+        except OdetError as error:
+            raise OdetError.of(replace(error.finding, where=str(name))) from error.__cause__
+        finally:
+            copy.unlink(missing_ok=True)  # Its tensors stay mapped for as long as they are needed.
+
+    def copy(self, source: Path, target: Path) -> None:
+        mount.put(source, target)
+
+    def move(self, source: Path, target: Path) -> None:
+        self.copy(source, target)
+        self.remove(source)
+
+    def remove(self, file: Path) -> None:
+        mount.remove(file)
+        self.local(file).unlink(missing_ok=True)
+
+    def note_checkpoints(self) -> None:
+        self._noted |= self._local_checkpoints()
+
+    def wait_for_room(self) -> None:
+        while self._outbox.checkpoints_waiting() + len(self._unposted()) >= BACKLOG:
+            if self._outbox.is_empty():
+                break
+            self._wait_a_moment()
+        self._evict_published()
+
+    def publish(self, *, wait: bool = False) -> None:
+        self._raise_if_failed()
+        result = self.local(self._folder / RESULT_FILE)
+        records = [result] if result.is_file() and self._is_new(result) else []
+        if not (records or wait or self._noted):
+            return
+        # Only what a save has deleted goes from the bucket, never what a cleaner of /tmp has.
+        superseded = self._noted - self._local_checkpoints()
+        checkpoints = self._unposted()
+        self._outbox.post(
+            {self._stage.remote(file): file for file in checkpoints},
+            {self._stage.remote(file): file for file in records},
+            [self._stage.remote(file) for file in superseded],
+            wants_all_files=wait,
+        )
+        self._posted |= {file: signature(file) for file in checkpoints + records}
+        self._noted = set()
+        while wait and not self._outbox.is_empty():
+            self._wait_a_moment()
+        self._evict_published()
+
+    def _local_checkpoints(self) -> set[Path]:
+        return {
+            file
+            for folder in self._checkpoint_folders
+            for file in self.local(folder).glob("*")
+            if self._checkpoint_names.fullmatch(file.name)
+        }
+
+    def _unposted(self) -> list[Path]:
+        """In the order of saving: a checkpoint may name the best one before it."""
+        files = (file for file in self._local_checkpoints() if not file.is_symlink())
+        return sorted(filter(self._is_new, files), key=signature)
+
+    def _is_new(self, file: Path) -> bool:
+        now = signature(file)
+        return now[0] != FETCHED_MTIME and now != self._posted.get(file)
+
+    def _evict_published(self) -> None:
+        for file in self._local_checkpoints() & self._posted.keys():
+            # The outbox's hard link to it goes once it is safe.
+            if signature(file) == self._posted[file] and file.stat().st_nlink == 1:
+                file.unlink()
+                file.symlink_to(self._stage.remote(file))
+
+    def _wait_a_moment(self) -> None:
+        self._raise_if_failed()
+        time.sleep(POLL_SECONDS)
+
+    def _raise_if_failed(self) -> None:
+        if (status := self._publisher.poll()) is None:
+            return
+        if self._stage.failure.is_file():
+            raise OdetError.of(Finding(**json.loads(self._stage.failure.read_text())))
+        raise OdetError(
+            f"The process that writes to the bucket has ended, with status {status}.",
+            code="storage-failed",
+            where=str(self._folder),
+            remedy="Start the job again.",
+        )
+
+    def _fetch_earlier_files(self) -> None:
+        """Give the twin what earlier attempts left, so that a hook that appends loses nothing."""
+        self.local(self._folder).mkdir(parents=True)
+        if is_main():
+            for file in mount.retried(self._earlier_files, self._folder):
+                mount.finish_replacing(file)
+        for file in mount.retried(self._earlier_files, self._folder):
+            mount.retried(partial(self._fetch, file), file)
+
+    def _earlier_files(self) -> set[Path]:
+        files = {
+            file
+            for folder in self._checkpoint_folders
+            if folder.is_dir()
+            for file in folder.iterdir()
+            if self._checkpoint_names.search(file.name)
+        }
+        for entry in self._folder.iterdir():
+            if entry.name != DEBUG_FOLDER and not entry.name.startswith(REPLACED_PREFIX):
+                files.update(entry.rglob("*") if entry.is_dir() else [entry])
+        return {file for file in files if file.is_file()}
+
+    def _fetch(self, file: Path) -> None:
+        twin = self.local(file)
+        twin.parent.mkdir(parents=True, exist_ok=True)
+        is_checkpoint = self._checkpoint_names.fullmatch(file.name) or file.suffix == ".pth"
+        if not file.exists():  # Rank 0 may be at work already.
+            return
+        if is_checkpoint or file.stat().st_size > _LARGEST_FETCHED:
+            twin.symlink_to(self._stage.remote(twin))
+        else:
+            mount.copy(file, twin)
+            os.utime(twin, ns=(FETCHED_MTIME, FETCHED_MTIME))
+
+
+@contextmanager
+def workspace_for(folder: Path, root: Section) -> Iterator[Workspace]:
+    """Claim a run folder. Leaving the block publishes all that is left, or raises."""
+    mount.make_writable_folder(folder)
+    if not mount.is_bucket(folder):
+        with claimed(folder) if is_main() else nullcontext():
+            yield Workspace()
+        return
+    with _stage_for(folder) as stage, (mirror := Mirror(folder, root, stage)).publishing():
+        try:
+            yield mirror
+        finally:
+            _publish_the_rest(mirror, folder, stage)
+
+
+def _publish_the_rest(mirror: Mirror, folder: Path, stage: Stage) -> None:
+    try:
+        mirror.publish(wait=True)
+    except OdetError as error:
+        kept = Path(tempfile.mkdtemp(prefix="odet-unpublished-"))
+        stage.files.rename(kept / stage.files.name)
+        message = f"{error.finding.message}\nThis worker's copy is in {Stage(kept).local(folder)}."
+        raise OdetError.of(replace(error.finding, message=message)) from None
+
+
+@contextmanager
+def _stage_for(folder: Path) -> Iterator[Stage]:
+    """A new local folder. Mounts have no locks, so the claim is made beside it."""
+    owner = repr((os.path.expanduser("~"), folder.resolve(), rank()))  # noqa: PTH111 - never raises
+    lock = Path(tempfile.gettempdir(), f"odet-{hashlib.sha256(owner.encode()).hexdigest()[:12]}")
+    mount.make_writable_folder(lock)
+    with ExitStack() as undo:
+        undo.enter_context(claimed(lock, shown_as=folder))
+        undo.callback(shutil.rmtree, lock, ignore_errors=True)
+        for left_by_a_kill in lock.parent.glob(f"{lock.name}-*"):
+            shutil.rmtree(left_by_a_kill, ignore_errors=True)
+        stage = tempfile.TemporaryDirectory(prefix=f"{lock.name}-", ignore_cleanup_errors=True)
+        yield Stage(Path(undo.enter_context(stage)).resolve())
