@@ -18,6 +18,9 @@ from odet.data.standins import draw_standins
 from odet.data.voc import write_voc
 from odet.flags import FLAG_NAMES, environment_restored
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # Threads that outnumber the cores spin against each other.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 odet.setup()  # Test modules import MMCV as they are collected.
 
 import torch  # noqa: E402

@@ -157,6 +157,7 @@ def test_nodes_outwait_slow_scoring_and_share_a_fault_and_a_checkpoint(nodes):
         assert "broken on node two" in outcome.output
     result = nodes.folders[0] / "bucket/work_dirs/variant/train_result.json"
     assert read_json(result)["err_msg"].startswith("rank 1: ")
+    assert ", in act" in next(result.parent.glob("*.log")).read_text()
 
     outcomes = nodes(*command)
     assert [outcome.status for outcome in outcomes] == [0, 0], outcomes
@@ -189,7 +190,6 @@ custom_hooks = [
     dict(type='Acts'),
     dict(type='KeepsDiary'),
 ]
-runner = dict(max_epochs=3)
 """,
         base="tiny_yolox.py",
     )
@@ -200,7 +200,7 @@ runner = dict(max_epochs=3)
     stopped = python(*command, "run", ACT_BEFORE_TRAIN_ITER=act)
     assert stopped.status == 143, stopped.output
     assert "resume_iter_3.pth" in python(*command, "run").output
-    assert same_weights("unbroken/epoch_3.pth", "run/epoch_3.pth")
+    assert same_weights("unbroken/epoch_4.pth", "run/epoch_4.pth")
     assert Path("run/diary_2.txt").read_text() == Path("unbroken/diary_2.txt").read_text()
     assert "$$ and ${local_rank" in Path("run/variant.py").read_text()
 

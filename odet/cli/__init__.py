@@ -8,9 +8,8 @@ import sys
 from collections.abc import Sequence
 
 from odet.cli import test, train
-from odet.cluster.launchers import world_size
 from odet.cluster.signals import Preempted
-from odet.findings import OdetError, RankFailedError, UsageError
+from odet.findings import OdetError, RankFailedError
 from odet.flags import environment_restored
 from odet.reporting.terminal import error_console, say, show_finding
 from odet.version import __version__
@@ -41,11 +40,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     args = build_parser().parse_args(argv)
     args.command_line = sys.argv[1:] if argv is None else list(argv)
+    args.is_rank = False  # Until `enter_job` finds that others may be waiting for this process.
     with environment_restored():
         try:
             return _COMMANDS[args.command].run(args)
         except OdetError as error:
-            _show_failure(error)
+            _show_failure(error, is_rank=args.is_rank)
             return error.exit_status
         except Preempted:
             say("Stopped by SIGTERM. The run goes on from its newest checkpoint when resumed.")
@@ -55,11 +55,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 128 + signal.SIGINT
 
 
-def _show_failure(error: OdetError) -> None:
+def _show_failure(error: OdetError, *, is_rank: bool) -> None:
     if not isinstance(error, RankFailedError) or os.environ.get("LOCAL_RANK", "0") == "0":
         show_finding(error.finding)  # Another rank's fault is told once on each node.
-    # A mistake in the command is the same on every rank, and needs no torch to be told.
-    if not isinstance(error, UsageError) and world_size() > 1:
+    if is_rank:
         from odet.cluster.ranks import fail_before_joining
 
         fail_before_joining(error.finding)

@@ -92,16 +92,23 @@ def enter_job(args: argparse.Namespace) -> int | None:
     find_config_file(args.config)
     if args.odps:
         os.environ["ODPS"] = "1"
-    if follow_launcher():
-        return None
     if args.local_rank is not None:
         os.environ.setdefault("LOCAL_RANK", str(args.local_rank))
-    adopt_launcher(None if args.launcher == "none" else args.launcher)
-    count = args.nproc or ranks_per_node()
-    if count == 1 and world_size() > 1:  # Then the node's index is the rank already.
+    if follow_launcher():
+        count = None
+    else:
+        adopt_launcher(None if args.launcher == "none" else args.launcher)
+        count = args.nproc or ranks_per_node()
+    if count is not None and count > 1:
+        _require_launchable(count, args)
+        return count
+    if count == 1:  # Then the node's index is the rank already.
         os.environ.setdefault("LOCAL_RANK", "0")
-    if count is None or count == 1:
-        return None
+    args.is_rank = world_size() > 1
+    return None
+
+
+def _require_launchable(count: int, args: argparse.Namespace) -> None:
     if "TORCHELASTIC_RUN_ID" in os.environ:
         reason, remedy = "torchrun has started the ranks already.", "Use one of the two."
     elif args.pdb:
@@ -109,7 +116,7 @@ def enter_job(args: argparse.Namespace) -> int | None:
     elif ":" in (args.device or ""):
         reason, remedy = f"They cannot all use {args.device}.", "Choose by CUDA_VISIBLE_DEVICES."
     else:
-        return count
+        return
     raise UsageError(reason, where=f"--nproc {count}", remedy=remedy)
 
 

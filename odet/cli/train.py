@@ -67,6 +67,10 @@ def run(args: argparse.Namespace) -> int:
 
 def _launch(count: int, args: argparse.Namespace, *, rehearses: bool) -> int:
     if not rehearses:
+        from odet.cluster.devices import refuse_job_without_gpu  # Imports torch.
+
+        if args.device is None:
+            refuse_job_without_gpu()
         return shared.launch(count, args)
     has_chosen = args.device or args.gpus or args.gpu_ids or args.gpu_id is not None
     on_cpu = not has_chosen and shared.gpu_count() < count

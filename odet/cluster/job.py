@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
+from traceback import format_exc
 
 from torch import distributed
 from torch.distributed import DistError
@@ -29,13 +30,14 @@ class Ending:
 
     rank: int
     fault: Finding | None
+    traceback: str = ""
 
     def as_error(self) -> BaseException:
         if self.fault is None:
             return Preempted()
-        return RankFailedError.of(
-            replace(self.fault, where=f"rank {self.rank}: {self.fault.where}")
-        )
+        error = RankFailedError.of(replace(self.fault, where=f"rank {self.rank}: {self.fault.where}"))
+        error.add_note(self.traceback)  # For the log, which only rank 0 writes.
+        return error
 
 
 class Job:
@@ -76,11 +78,11 @@ class Job:
             raise self.ending.as_error()
 
     def end(self, fault: Finding | None) -> BaseException | None:
-        """Tell the others that this rank stops. If another was first, returns what to raise."""
+        """Tell the others of the error being handled. If another was first, returns what to raise."""
         if self._is_winding_down.is_set():
             return None
         self._is_winding_down.set()
-        ours = Ending(self._rank, fault)
+        ours = Ending(self._rank, fault, format_exc())
         with suppress(DistError):
             first = self.store.compare_set("ending", "", json.dumps(asdict(ours)))
             self.ending = self.ending or _read_ending(first)
@@ -147,7 +149,7 @@ _FIRST_NODE_LOST = Ending(
 
 def _read_ending(message: bytes) -> Ending:
     content = json.loads(message)
-    return Ending(content["rank"], content["fault"] and Finding(**content["fault"]))
+    return Ending(content["rank"], content["fault"] and Finding(**content["fault"]), content["traceback"])
 
 
 def _wait_until(condition: Callable[[], bool], seconds: float = float("inf")) -> bool:

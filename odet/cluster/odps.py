@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from odet.cluster.launchers import rank
 from odet.cluster.mount import retried
 from odet.compat import setup
 from odet.findings import Finding, OdetError
@@ -42,7 +43,8 @@ def odps_init() -> None:
         try:
             Path(name).symlink_to(target, target_is_directory=True)
         except FileExistsError:
-            logger.info("Left %s alone: it exists.", name)
+            if rank() == 0:
+                logger.info("Left %s alone: it exists.", name)
         except OSError as error:
             raise OdetError(
                 f"Linking {name} to {target} failed: {error.strerror}.",

@@ -10,11 +10,12 @@ import numpy as np
 from mmcv.utils import build_from_cfg
 from mmdet.core.evaluation import mean_ap
 from mmdet.datasets import VOCDataset, XMLDataset, builder, custom, xml_style
-from mmdet.datasets.api_wrappers import COCO
+from mmdet.datasets.api_wrappers import COCO, COCOeval
 
 from odet.compat import subsets
 
 _stock_coco_init = COCO.__init__
+_stock_summarize = COCOeval.summarize
 
 
 def install() -> None:
@@ -23,6 +24,7 @@ def install() -> None:
     # In place, not as registered subclasses: users derive from the stock classes.
     VOCDataset.__init__ = _init_voc
     COCO.__init__ = _init_coco
+    COCOeval.summarize = _summarize
     for module in (custom, xml_style):
         module.mmcv = _MMCVReadingLists()
     # Spawned scoring processes would import MMDetection without `setup()`, and hang the pool.
@@ -43,6 +45,12 @@ def _init_coco(self: COCO, annotation_file: str | None = None) -> None:
         self.dataset = json.loads(Path(annotation_file).read_bytes())
         self.createIndex()
         self.img_ann_map, self.cat_img_map = self.imgToAnns, self.catToImgs
+
+
+def _summarize(self: COCOeval) -> None:
+    """On NumPy 2, pycocotools crashes on `iou_thrs` unless it is an array."""
+    self.params.iouThrs = np.asarray(self.params.iouThrs)
+    _stock_summarize(self)
 
 
 class _MMCVReadingLists:
