@@ -7,14 +7,14 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from odet.cli import test, train
+from odet.cli import submit, test, train
 from odet.cluster.signals import Preempted
 from odet.findings import OdetError, RankFailedError
 from odet.flags import environment_restored
 from odet.reporting.terminal import error_console, say, show_finding
 from odet.version import __version__
 
-_COMMANDS = {"train": train, "test": test}
+_COMMANDS = {"train": train, "test": test, "submit": submit}
 
 
 def build_parser() -> argparse.ArgumentParser:

@@ -1,0 +1,167 @@
+"""`odet submit`"""
+
+import argparse
+import os
+import shlex
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+from odet.cli import train
+from odet.cli.forwarded import add_train_flags, parse_for_job
+from odet.cluster import needs, pai
+from odet.cluster.archive import Archive, pack
+from odet.cluster.credentials import redacted
+from odet.cluster.job_entry import LIBRARY
+from odet.config.load import config_name, find_config_file, preflight
+from odet.config.overrides import parse_assignments
+from odet.config.sections import Section
+from odet.config.settings import default_work_dir
+from odet.findings import Finding, OdetError, UsageError, some_of
+from odet.flags import environment_restored, flags_on
+from odet.reporting.terminal import say, show_finding
+from odet.runs.entry import diagnosed
+from odet.runs.options import Options
+
+SUMMARY = "Rehearse a config, pack the project, and train it on PAI."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Flags of `odet train`, such as -o, --seed and --work-dir, go to the job."
+    parser.add_argument("config", help="a config below the working directory, or mmdet::...")
+    parser.add_argument(
+        "--image",
+        required=True,
+        metavar="[PROJECT/]NAME",
+        help="the PAI algorithm whose image has Python 3.11 or later and odet's dependencies",
+    )
+    parser.add_argument("--bucket", required=True, metavar="URL", help=pai.BUCKET_FORM)
+    parser.add_argument(
+        "--workers", type=train._positive, default=1, metavar="N", help="default: 1"
+    )
+    parser.add_argument("--gpus-per-worker", type=train._positive, metavar="N", help="default: 1")
+    parser.add_argument("--no-rehearsal", action="store_true", help="submit without rehearsing")
+    parser.add_argument("--dry-run", action="store_true", help="print the request; send nothing")
+    add_train_flags(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    # This process is no job, whatever shell it was started from.
+    for name in ("ODPS", "RANK", "WORLD_SIZE"):
+        os.environ.pop(name, None)
+    try:
+        return _submit(args)
+    except OdetError as error:  # A faulty config's text is quoted, and may hold a key.
+        finding = error.finding
+        raise type(error)(
+            redacted(finding.message),
+            code=finding.code,
+            where=redacted(finding.where),
+            remedy=redacted(finding.remedy),
+        ) from None
+
+
+def _submit(args: argparse.Namespace) -> int:
+    flags_on()
+    find_config_file(args.config)
+    words = [needs.config_on_worker(args.config), *args.train_flags]
+    job = parse_for_job(words)
+    ranks_per_worker = args.gpus_per_worker or 1
+    gpus = _gpus_per_worker(args, job)
+    pai.check_target(args.image, args.bucket)
+    if not args.dry_run:
+        pai.require_access()
+
+    # Packing comes first: its refusals are quick, and what a rehearsal writes stays out.
+    several_ranks = ["--nproc", str(ranks_per_worker)] if ranks_per_worker > 1 else []
+    archive, run_folder, findings = _pack(job, ["train", *words, "--odps", *several_ranks])
+    for finding in findings:
+        show_finding(finding)
+    if job.strict and any(finding.severity == "warning" for finding in findings):
+        say("Nothing was submitted: --strict counts warnings as errors.", "bold red")
+        return 1
+    if not (args.no_rehearsal or _rehearse(job, args.workers * ranks_per_worker, run_folder)):
+        say("Nothing was submitted: the rehearsal failed.", "bold red")
+        return 1
+
+    request = pai.build_request(archive, args.image, args.bucket, args.workers, gpus)
+    _show_archive(archive, in_full=args.dry_run)
+    _show_request(request)
+    if args.dry_run:
+        say("That was a dry run: nothing was sent.", "bold yellow")
+        return 0
+    instance = pai.send(request, archive)
+    say(f"Submitted as instance {instance}.", "bold green")
+    say(f'  Follow it: odpscmd --project={request.project} -e "wait {instance}"')
+    say(f'  Stop it:   odpscmd --project={request.project} -e "kill {instance}"')
+    return 0
+
+
+def _gpus_per_worker(args: argparse.Namespace, job: argparse.Namespace) -> int:
+    if job.device != "cpu":
+        return args.gpus_per_worker or 1
+    if args.gpus_per_worker:
+        raise UsageError(
+            "A job with --device cpu uses no GPU.",
+            where="--gpus-per-worker",
+            remedy="Leave out one of the two.",
+        )
+    return 0
+
+
+def _pack(job: argparse.Namespace, arguments: list[str]) -> tuple[Archive, Path, list[Finding]]:
+    """The archive, the job's run folder, and what the job may miss on a worker."""
+    preflight(job.config)
+    overrides = parse_assignments(job.assignments)
+    if job.resume_from:
+        overrides["resume_from"] = job.resume_from
+    options = Options(overrides=overrides, work_dir=job.work_dir)
+    modules_before = set(sys.modules)
+    with environment_restored():
+        os.environ.pop("MMDET_DATASETS", None)  # The config as the worker will read it.
+        with diagnosed(job.config, options) as loaded:
+            cfg, root = loaded.cfg, Section.of(loaded.cfg)
+    imported = set(sys.modules) - modules_before
+
+    archive = pack(Path.cwd(), needs.local_data(root), arguments)
+    needs.require_configs(cfg, archive.project)
+    needs.require_modules(imported, archive.project)
+    run_folder = options.run_folder(config_name(job.config), cfg.get("work_dir"))
+    findings = [*needs.check_paths(root, run_folder, archive.project), *needs.check_variables()]
+    return archive, run_folder, findings
+
+
+def _rehearse(job: argparse.Namespace, world_size: int, run_folder: Path) -> bool:
+    rehearsal = vars(job) | {"debug": True, "world_size": world_size}
+    if run_folder.anchor:  # That is a place on the worker.
+        rehearsal["work_dir"] = str(default_work_dir(config_name(job.config)))
+    with environment_restored():
+        return train.run(argparse.Namespace(**rehearsal)) == 0
+
+
+def _show_archive(archive: Archive, *, in_full: bool) -> None:
+    manifest, project = archive.manifest, archive.project
+    say(f"Archive {archive.name}: {len(archive.sizes)} files, {len(archive.content)} bytes", "bold")
+    changes = " with uncommitted changes" if manifest["dirty"] else ""
+    say(f"  commit: {manifest['commit'] or 'unknown'}{changes}")
+    say(f"  runs: {shlex.join(['odet', *manifest['arguments']])}")
+    if in_full:
+        own = [name for name in archive.sizes if not name.startswith(f"{LIBRARY}/")]
+        for name in own:
+            say(f"  {archive.sizes[name]:>9} {name}")
+        say(f"  and {len(archive.sizes) - len(own)} files of odet and its MMCV, in {LIBRARY}/")
+
+    by_reason = defaultdict(list)
+    for path, reason in project.left_out.items():
+        by_reason[reason].append(path.relative_to(project.root).as_posix())
+    if by_reason:
+        say("Left out", "bold")
+    for reason, names in sorted(by_reason.items()):
+        say(f"  {reason}: {some_of(names, len(names) if in_full else 8)}")
+
+
+def _show_request(request: pai.Request) -> None:
+    say(f"Request to project {request.project} at {pai.endpoint()}", "bold")
+    say(f"  algorithm: {request.image_project}/{request.image}")
+    for name, value in request.parameters.items():
+        say(f"  {name}: {value}")
