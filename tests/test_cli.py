@@ -64,7 +64,14 @@ def test_with_no_gpu_and_no_flag_it_rehearses_and_says_so(cli):
 
 
 @pytest.mark.parametrize(
-    "variables", [{"ODPS": "1"}, {"SLURM_JOB_ID": "5"}, {"RANK": "0", "WORLD_SIZE": "1"}], ids=str
+    "variables",
+    [
+        {"ODPS": "1"},
+        {"SLURM_JOB_ID": "5"},
+        {"RANK": "0", "WORLD_SIZE": "1"},
+        {"RANK": "1", "WORLD_SIZE": "2", "NPROC_PER_NODE": "8"},
+    ],
+    ids=str,
 )
 def test_a_job_that_lost_its_gpu_fails(cli, project, variables):
     Path("bucket").mkdir()

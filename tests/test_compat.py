@@ -86,6 +86,15 @@ def test_a_coco_file_with_a_bom():
     assert (len(dataset), dataset.cat_ids) == (TRAINING_PICTURES, [1])
 
 
+def test_a_list_of_iou_thresholds(train):
+    settings = (
+        "evaluation.iou_thrs=[0.5]",
+        "model.test_cfg.rcnn.score_thr=0",
+        "runner.max_epochs=1",
+    )
+    assert "bbox_mAP_75 -1.0000" in train("--cfg-options", *settings)
+
+
 def test_collect_env_needs_no_compiled_extension():
     assert collect_env()["MMCV Compiler"].startswith("none")
 

@@ -18,8 +18,8 @@ from conftest import REPOSITORY, read_json, variant
 from mock_pai import INSTANCE, PROJECT, MockPai
 from odps.config import option_context
 
-from odet.cluster import pai
-from odet.cluster.archive import pack
+from odet.cluster.submit import pai
+from odet.cluster.submit.archive import pack
 
 BUCKET = "oss://pictures/team/?role_arn=acs:ram::1:role/pai&host=oss.invalid"
 TARGET = ("--image", "torch26", "--bucket", BUCKET)
@@ -311,7 +311,9 @@ def test_an_odet_installed_inside_the_project_is_packed(python):
     write("env/pyvenv.cfg", "env/site-packages/odet/installed.py")
     write(".gitignore", text="env")
     commit_all()
-    script = "from odet.cluster.archive import Path, pack; print(*pack(Path.cwd(), (), []).sizes)"
+    script = (
+        "from odet.cluster.submit.archive import Path, pack; print(*pack(Path.cwd(), (), []).sizes)"
+    )
     names = python("-c", script, PYTHONPATH="env/site-packages").output.split()
     assert project_files(names) == CODE | {".gitignore"}
     assert "_odet/odet/installed.py" in names

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from odet.cli import train
-from odet.cluster.credentials import holds_key, secrets_in_use
+from odet.cluster.submit.credentials import holds_key, secrets_in_use
 from odet.findings import UsageError
 
 _PATH_FLAGS = ("--work-dir", "--resume-from")

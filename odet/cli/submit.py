@@ -7,12 +7,12 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
-from odet.cli import train
+from odet.cli import shared, train
 from odet.cli.forwarded import add_train_flags, parse_for_job
-from odet.cluster import needs, pai
-from odet.cluster.archive import Archive, pack
-from odet.cluster.credentials import redacted
-from odet.cluster.job_entry import LIBRARY
+from odet.cluster.submit import needs, pai
+from odet.cluster.submit.archive import Archive, pack
+from odet.cluster.submit.credentials import redacted
+from odet.cluster.submit.job_entry import LIBRARY
 from odet.config.load import config_name, find_config_file, preflight
 from odet.config.overrides import parse_assignments
 from odet.config.sections import Section
@@ -37,9 +37,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--bucket", required=True, metavar="URL", help=pai.BUCKET_FORM)
     parser.add_argument(
-        "--workers", type=train._positive, default=1, metavar="N", help="default: 1"
+        "--workers", type=shared.positive, default=1, metavar="N", help="default: 1"
     )
-    parser.add_argument("--gpus-per-worker", type=train._positive, metavar="N", help="default: 1")
+    parser.add_argument("--gpus-per-worker", type=shared.positive, metavar="N", help="default: 1")
     parser.add_argument("--no-rehearsal", action="store_true", help="submit without rehearsing")
     parser.add_argument("--dry-run", action="store_true", help="print the request; send nothing")
     add_train_flags(parser)
@@ -47,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     # This process is no job, whatever shell it was started from.
-    for name in ("ODPS", "RANK", "WORLD_SIZE"):
+    for name in ("ODPS", "RANK", "WORLD_SIZE", "SLURM_PROCID"):
         os.environ.pop(name, None)
     try:
         return _submit(args)

@@ -35,7 +35,9 @@ class Ending:
     def as_error(self) -> BaseException:
         if self.fault is None:
             return Preempted()
-        error = RankFailedError.of(replace(self.fault, where=f"rank {self.rank}: {self.fault.where}"))
+        error = RankFailedError.of(
+            replace(self.fault, where=f"rank {self.rank}: {self.fault.where}")
+        )
         error.add_note(self.traceback)  # For the log, which only rank 0 writes.
         return error
 
@@ -78,7 +80,7 @@ class Job:
             raise self.ending.as_error()
 
     def end(self, fault: Finding | None) -> BaseException | None:
-        """Tell the others of the error being handled. If another was first, returns what to raise."""
+        """Tell the others of the error in hand. If another was first, returns what to raise."""
         if self._is_winding_down.is_set():
             return None
         self._is_winding_down.set()
@@ -149,7 +151,9 @@ _FIRST_NODE_LOST = Ending(
 
 def _read_ending(message: bytes) -> Ending:
     content = json.loads(message)
-    return Ending(content["rank"], content["fault"] and Finding(**content["fault"]), content["traceback"])
+    return Ending(
+        content["rank"], content["fault"] and Finding(**content["fault"]), content["traceback"]
+    )
 
 
 def _wait_until(condition: Callable[[], bool], seconds: float = float("inf")) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from odet.cluster.selection import BUCKET_NAMES, Selection
+from odet.cluster.submit.selection import BUCKET_NAMES, Selection
 from odet.compat.config_files import ZOO_PREFIX, locate, zoo_folder
 from odet.config.sections import Section, flatten
 from odet.config.splits import locations, sources

@@ -5,8 +5,8 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from odet.cluster import repository
-from odet.cluster.credentials import is_credential_name
+from odet.cluster.submit import repository
+from odet.cluster.submit.credentials import is_credential_name
 
 BUCKET_NAMES = ("data", "pretrained", "work_dirs")
 """The names that a job links to its bucket."""

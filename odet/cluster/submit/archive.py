@@ -12,10 +12,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from odet.cluster import job_entry, repository
-from odet.cluster.credentials import holds_key, secrets_in_use
-from odet.cluster.job_entry import LIBRARY, MANIFEST
-from odet.cluster.selection import CREDENTIALS, Selection
+from odet.cluster.submit import job_entry, repository
+from odet.cluster.submit.credentials import holds_key, secrets_in_use
+from odet.cluster.submit.job_entry import LIBRARY, MANIFEST
+from odet.cluster.submit.selection import CREDENTIALS, Selection
 from odet.findings import OdetError, some_of
 from odet.version import __version__
 
@@ -75,7 +75,7 @@ def pack(root: Path, data: Collection[Path], arguments: Sequence[str]) -> Archiv
 
 def _libraries() -> Iterator[tuple[str, Path]]:
     """The odet that is running, and its MMCV. In an editable installation they lie apart."""
-    yield "odet", Path(__file__).resolve().parents[1]
+    yield "odet", Path(__file__).resolve().parents[2]
     bundle = find_spec("odet_mmcv")
     for folder in list((bundle and bundle.submodule_search_locations) or ())[:1]:
         yield "odet_mmcv", Path(folder).resolve()

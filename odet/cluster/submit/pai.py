@@ -9,8 +9,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from odet.cluster.archive import ENTRY_FILE, Archive
-from odet.cluster.credentials import KEY_ID, KEY_SECRET, SDK_VARIABLES, SECURITY_TOKEN, redacted
+from odet.cluster.submit.archive import ENTRY_FILE, Archive
+from odet.cluster.submit.credentials import (
+    KEY_ID,
+    KEY_SECRET,
+    SDK_VARIABLES,
+    SECURITY_TOKEN,
+    redacted,
+)
 from odet.compat.stack import package_folder
 from odet.findings import OdetError, UsageError
 

@@ -1,0 +1,1 @@
+"""Pack a project, and send it to PAI."""
