@@ -107,7 +107,7 @@ def test_bad_input_gets_a_few_plain_lines(cli, mode, arguments, status, expected
 
 
 def test_a_bad_flag_value_an_absent_device_and_an_abbreviation_are_wrong_usage(cli):
-    assert "torchrun" in cli("train", "tiny.py", "--gpus", "2").output
+    assert "--nproc 2" in cli("train", "tiny.py", "--gpus", "2").output
     assert cli("train", "tiny.py", "--deb").status == 2
     assert cli("train", "tiny.py", "--device", "cuda:7").status == 2
     os.environ["LESS_DATA"] = "maybe"

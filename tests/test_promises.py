@@ -28,7 +28,7 @@ def codes_in(source):
         if isinstance(node, ast.keyword) and node.arg == "code":
             yield node.value
         elif isinstance(node, ast.Call) and getattr(node.func, "id", None) == "Finding":
-            yield node.args[0]
+            yield from node.args[:1]
 
 
 def test_the_docs_list_every_code():

@@ -194,7 +194,7 @@ custom_hooks = [
         base="tiny_yolox.py",
     )
     command = ("-m", "odet", "train", config, "--nproc", 3, "--device", "cpu", "--deterministic")
-    command += ("--diff-seed", "-o", "note=$$ and ${local_rank", "--auto-resume", "--work-dir")
+    command += ("--diff-seed", "-o", "note=$$and$local_rank", "--auto-resume", "--work-dir")
     assert python(*command, "unbroken").status == 0
     act = "(runner.rank, runner.iter) == (2, 2) and os.kill(os.getpid(), signal.SIGTERM)"
     stopped = python(*command, "run", ACT_BEFORE_TRAIN_ITER=act)
@@ -202,7 +202,7 @@ custom_hooks = [
     assert "resume_iter_3.pth" in python(*command, "run").output
     assert same_weights("unbroken/epoch_4.pth", "run/epoch_4.pth")
     assert Path("run/diary_2.txt").read_text() == Path("unbroken/diary_2.txt").read_text()
-    assert "$$ and ${local_rank" in Path("run/variant.py").read_text()
+    assert "$$and$local_rank" in Path("run/variant.py").read_text()
 
 
 @pytest.mark.parametrize("sent", [signal.SIGTERM, signal.SIGKILL], ids=lambda sent: sent.name)

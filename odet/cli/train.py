@@ -55,6 +55,8 @@ def _seed(text: str) -> int:
 
 def run(args: argparse.Namespace) -> int:
     count = shared.enter_job(args)
+    if not count:
+        shared.require_one_gpu(args.gpus or 1, "--gpus")
     falls_back = not args.debug and _falls_back_to_rehearsal(args)
     rehearses = args.debug or falls_back
     status = (
@@ -78,7 +80,6 @@ def _launch(count: int, args: argparse.Namespace, *, rehearses: bool) -> int:
 
 
 def _run_here(args: argparse.Namespace, *, rehearses: bool) -> int:
-    shared.require_one_gpu(args.gpus or 1, "--gpus")
     options = Options(
         overrides=parse_assignments(args.assignments) | _settings_from_flags(args),
         work_dir=args.work_dir,

@@ -176,6 +176,7 @@ class Performance:
         size, steps = checkpoint.stat().st_size, plan.steps_per_epoch
         self._report.findings += check_run_space(self._run_folder, self._as_written, size, steps)
         self._workspace.publish(wait=True)
+        self._workspace.note_checkpoints()  # So that they leave the bucket in the end.
         self._clock.enter("resume")
         if not self._workspace.twin:
             return Checkpoint.read(checkpoint)
@@ -226,7 +227,6 @@ class Performance:
         try:
             yield folder
         finally:
-            self._workspace.note_checkpoints()
             inside = {file for file in self._saved if file.is_relative_to(folder.absolute())}
             for file in (set(folder.rglob("*.pth")) - earlier) | inside:
                 file.unlink(missing_ok=True)
