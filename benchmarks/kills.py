@@ -18,11 +18,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from small_runs import CONFIGS, write_project
+from small_runs import CONFIGS, EPOCHS, write_project
 from strict_mount import strict_mount
 
 # Where a kill falls: some time after a step, in a save to local disk, or in its copy to the bucket.
 MOMENTS = ("step", "step", "save", "upload")
+STEPS_PER_EPOCH = 24
 
 
 @dataclass(frozen=True)
@@ -143,13 +144,15 @@ def main() -> None:
         root = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         for name in ("project", "unbroken", "broken"):
             (root / name).mkdir()
-        write_project(root / "project", training_pictures=32 * args.nproc)
+        write_project(root / "project", training_pictures=2 * STEPS_PER_EPOCH * args.nproc)
         bucket = root / "broken"
         if args.mount:
             bucket = stack.enter_context(strict_mount(root / "backing", bucket))
         config, arguments = root / "project" / f"{args.model}.py", ["--nproc", str(args.nproc)]
         survive(unbroken := Job(config, arguments, root / "unbroken"), [])
-        survive(broken := Job(config, arguments, bucket), draw_kills(args.seed, args.kills, 6 * 16))
+        # Timed saves give the kills that aim at a save enough to aim at.
+        broken = Job(config, [*arguments, "-o", "checkpoint_minutes=0.05"], bucket)
+        survive(broken, draw_kills(args.seed, args.kills, EPOCHS * STEPS_PER_EPOCH))
         found = differences(unbroken, broken)
     print(f"Differences from the unbroken run: {len(found)}", *found[:10], sep="\n")
     sys.exit(bool(found))

@@ -5,6 +5,7 @@ from pathlib import Path
 from odet.data.coco import write_coco
 from odet.data.standins import draw_standins
 
+EPOCHS = 6
 _CLASSES = ("cat", "dog", "owl")
 _SHARED = """
 def split(name):
@@ -22,7 +23,6 @@ test_pipeline = [
     ),
 ]
 loading = dict(samples_per_gpu=2, workers_per_gpu=2, val=dict(split("val"), pipeline=test_pipeline))
-runner = dict(max_epochs=6)
 evaluation = dict(interval=1, save_best="bbox_mAP")
 checkpoint_config = dict(interval=1, max_keep_ckpts=2)
 log_config = dict(interval=1)
@@ -93,4 +93,4 @@ def write_project(folder: Path, training_pictures: int) -> None:
             draw_standins(pictures / split, _CLASSES, count, seed), pictures / f"{split}.json"
         )
     for name, text in CONFIGS.items():
-        (folder / f"{name}.py").write_text(text)
+        (folder / f"{name}.py").write_text(f"{text}runner = dict(max_epochs={EPOCHS})\n")

@@ -86,12 +86,33 @@ def test_results_reach_the_bucket_past_a_real_work_dirs(cli, job, bucket):
     assert "off-bucket" in job(config, "--work-dir", "local")
 
 
+def test_linked_folders_and_all_of_a_hooks_files_are_published(job, bucket):
+    for name in ("ckpts", "real"):
+        (bucket / name).mkdir()
+    (bucket / "real/notes.txt").write_text("earlier")
+    Path("link").symlink_to(bucket / "real")
+    os.environ["ACT_AFTER_RUN"] = """
+Path(runner.work_dir, "notes.txt").rename(Path(runner.work_dir, "notes.old"))
+runner.save_checkpoint(f"{runner.work_dir}/ema", "epoch_9.pth")
+"""
+    config = variant(f"{ACTS}\ncheckpoint_config = dict(out_dir='pretrained', max_keep_ckpts=1)")
+    job(config, "--work-dir", "link")
+    assert checkpoints(bucket / "ckpts/real") == ["epoch_3.pth"]
+    assert checkpoints(bucket / "real/ema") == ["epoch_9.pth"]
+    assert (bucket / "real/notes.old").read_text() == "earlier"
+    assert "finished run" in job(config, "--work-dir", "link")
+
+
 def test_two_ranks_on_a_strict_mount(python, mounted, bucket):
     point = mounted()
+    os.environ["ACT_BEFORE_TRAIN_EPOCH"] = """
+if (runner.rank, runner.epoch) == (0, 1):  # One rank may save alone.
+    runner.checkpoint_hook._save_checkpoint(runner)
+"""
     config = variant(f"""{KEEPS_BEST}
 data = dict(workers_per_gpu=1)
 checkpoint_config = dict(max_keep_ckpts=1)
-custom_hooks = [dict(type='KeepsDiary')]
+custom_hooks = [dict(type='KeepsDiary'), dict(type='Acts')]
 log_config = dict(hooks=[dict(type='TextLoggerHook'), dict(type='TensorboardLoggerHook')])
 """)
     outcome = python("-m", "odet", "train", config, "--nproc", 2, "--device", "cpu", ODPS="1")

@@ -64,10 +64,16 @@ def test_a_job_that_got_sigterm_never_exits_0(train):
 
 
 def test_timed_checkpoints_replace_each_other(job, bucket):
-    config = variant("checkpoint_minutes = 1e-6\ncustom_hooks = [dict(type='StopWhenAsked')]")
+    hooks = "custom_hooks = [dict(type='Acts'), dict(type='StopWhenAsked')]"
+    config = variant(f"checkpoint_minutes = 1e-6\n{hooks}")
+    os.environ["ACT_BEFORE_TRAIN_ITER"] = "runner.save_checkpoint(runner.work_dir, 'own.pth')"
     os.environ["STOP_AT"] = "8"
     job(config, status=130)
-    assert checkpoints(bucket / "work_dirs/variant") == ["epoch_1.pth", "resume_iter_8.pth"]
+    assert checkpoints(bucket / "work_dirs/variant") == [
+        "epoch_1.pth",
+        "own.pth",
+        "resume_iter_8.pth",
+    ]
     assert "checkpoint_minutes" in job(config, "-o", "checkpoint_minutes=soon", status=1)
 
 

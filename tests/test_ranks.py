@@ -7,15 +7,18 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from conftest import Outcome, read_json, same_weights, variant
 
 from odet import OdetError
-from odet.cluster import launchers
+from odet.cluster import job, launchers
 
 TORCHRUN = ("-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", "127.0.0.1")
 ACTS = "custom_hooks = [dict(type='Acts')]\n"
@@ -85,6 +88,22 @@ def test_slurms_ranks_meet_on_the_first_node(nodes, first):
 def test_a_job_that_cannot_start_says_why(train, variables, arguments, named):
     os.environ.update(variables)
     assert named in train(*arguments, status=2)
+
+
+def test_an_attempt_does_not_see_what_an_earlier_one_left(monkeypatch):
+    store, ranks = torch.distributed.HashStore(), threading.local()
+    monkeypatch.setattr(job, "rank", lambda: ranks.own)
+    monkeypatch.setattr(job, "world_size", lambda: 3)
+
+    def join(rank, seconds=30):
+        ranks.own = rank
+        return job.attempts_store(store, seconds).add("count", 1)
+
+    with pytest.raises(OdetError, match="Not all ranks"):
+        join(1, seconds=0)
+    with ThreadPoolExecutor(3) as pool:
+        for _ in range(2):
+            assert sorted(pool.map(join, range(3))) == [1, 2, 3]
 
 
 def start(*arguments, folder=".", **variables):

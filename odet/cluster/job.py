@@ -8,6 +8,7 @@ import json
 import os
 import threading
 import time
+import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
@@ -16,6 +17,7 @@ from traceback import format_exc
 from torch import distributed
 from torch.distributed import DistError
 
+from odet.cluster.launchers import rank, world_size
 from odet.cluster.signals import Preempted
 from odet.findings import Finding, OdetError, RankFailedError
 
@@ -42,53 +44,88 @@ class Ending:
         return error
 
 
+def attempts_store(store: distributed.Store, timeout: float) -> distributed.Store:
+    """The part of the store that these very processes share, once they are all here.
+
+    torchrun keeps its store when it restarts the ranks, with all that the last attempt left in it.
+    """
+    token = uuid.uuid4().hex
+    if rank() != 0:
+        store.set(f"odet/hello/{rank()}", token)
+        if not _wait_until(lambda: store.check([f"odet/welcome/{token}"]), timeout):
+            raise _not_all_here(timeout)
+        own = distributed.PrefixStore(store.get(f"odet/welcome/{token}").decode(), store)
+        own.add("welcomed", 1)
+        return own
+
+    own = distributed.PrefixStore(token, store)
+
+    def welcomes_all() -> bool:
+        for key in (f"odet/hello/{other}" for other in range(1, world_size())):
+            if store.check([key]):
+                store.set(f"odet/welcome/{store.get(key).decode()}", token)
+        return own.add("welcomed", 0) == world_size() - 1
+
+    if not _wait_until(welcomes_all, timeout):
+        raise _not_all_here(timeout)
+    return own
+
+
+def _not_all_here(timeout: float) -> OdetError:
+    return OdetError(
+        f"Not all ranks have caught up within {timeout:g} s.",
+        code="rank-failed",
+        where="dist_params.timeout",
+        remedy="See their logs for one that hangs or was killed, or allow more seconds.",
+    )
+
+
 class Job:
     """This rank's line to the others. A thread listens on it until `leave`."""
 
-    def __init__(self, store: distributed.Store, rank: int, size: int, timeout: float) -> None:
-        # torchrun keeps its store when it restarts the ranks, so each attempt has its own keys.
-        attempt = (store.add("odet/arrivals", 1) - 1) // size
-        self.store = distributed.PrefixStore(f"odet/{attempt}", store)
+    def __init__(self, store: distributed.Store, timeout: float) -> None:
+        self.store = store
         self.last_rites: list[Callable[[BaseException], None]] = []
         """What to do, last first, if the job has failed and the main thread never finds out."""
         self.ending: Ending | None = None
-        self._rank, self._size, self._timeout = rank, size, timeout
-        self._meetings = 0
+        self._rank, self._size, self._timeout = rank(), world_size(), timeout
+        self._meetings, self._has_told = 0, False
         self._is_winding_down = threading.Event()
         self._listener = threading.Thread(target=self._listen, name="job-watch", daemon=True)
         self._listener.start()
 
-    def meet(self, least_timeout: float = 0) -> None:
+    def meet(self) -> None:
         """Wait for all ranks, or raise why one has ended. Rank 0 may take as long as it needs."""
         self._meetings += 1
         if self._rank != 0:
             self._count("arrived", 1)
             _wait_until(lambda: self._has_reached("released", self._meetings))
             return
-        expected, timeout = self._meetings * (self._size - 1), max(self._timeout, least_timeout)
-        if not _wait_until(lambda: self._has_reached("arrived", expected), timeout):
-            raise OdetError(
-                f"Not all ranks have caught up within {timeout:g} s.",
-                code="rank-failed",
-                where="dist_params.timeout",
-                remedy="See their logs for one that hangs or was killed, or allow more seconds.",
-            )
+        expected = self._meetings * (self._size - 1)
+        if not _wait_until(lambda: self._has_reached("arrived", expected), self._timeout):
+            raise _not_all_here(self._timeout)
         self._count("released", 1)
 
     def raise_if_ended(self) -> None:
         if self.ending is not None:
             raise self.ending.as_error()
 
+    def wind_down(self) -> None:
+        """This rank is about to stop. It is not stuck, and may take its time to save."""
+        self._is_winding_down.set()
+        with suppress(DistError):
+            self.store.add("rank 0 stops", int(self._rank == 0))
+
     def end(self, fault: Finding | None) -> BaseException | None:
         """Tell the others of the error in hand. If another was first, returns what to raise."""
-        if self._is_winding_down.is_set():
+        if self._has_told:
             return None
-        self._is_winding_down.set()
+        self._has_told = True
+        self.wind_down()
         ours = Ending(self._rank, fault, format_exc())
         with suppress(DistError):
             first = self.store.compare_set("ending", "", json.dumps(asdict(ours)))
             self.ending = self.ending or _read_ending(first)
-            self.store.add("rank 0 stops", int(self._rank == 0))
         self.ending = self.ending or ours
         # A fault of our own while stopping, such as a failed save, must still be shown.
         return None if self.ending == ours or not self.ending.fault else self.ending.as_error()

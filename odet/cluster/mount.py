@@ -112,6 +112,11 @@ def make_writable_folder(folder: Path) -> None:
     retried(attempt, folder, at_start=True)
 
 
+def make_folder(folder: Path) -> None:
+    """Needed again before the first file: an object store forgets a folder that is empty."""
+    retried(lambda: folder.mkdir(parents=True, exist_ok=True), folder)
+
+
 def is_bucket(folder: Path) -> bool:
     """Whether to treat the folder as a bucket's: under ODPS, or if it cannot append and rename."""
     if on_odps():
@@ -138,7 +143,7 @@ def _probe_in(folder: Path) -> Iterator[Path]:
 
 
 def put(source: Path, target: Path) -> None:
-    """Give `target` the content of `source`, verified by reading it back.
+    """Give `target` the content of `source`, verified by reading it back. Its folder must exist.
 
     A kill may leave a new file short. A replaced one survives in a spare: see `finish_replacing`.
     """
@@ -170,7 +175,6 @@ def _write_new(source: Path, target: Path) -> None:
 
 
 def _write_verified(source: Path, target: Path) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
     try:
         copy(source, target)  # Object stores show readers the old content until this closes.
     except (PermissionError, FileExistsError):  # Some mounts write new names only.
@@ -202,5 +206,6 @@ def delivered(folder: Path) -> Iterator[Path]:
         try:
             yield Path(local)
         finally:
+            make_folder(folder)
             for file in Path(local).iterdir():
                 put(file, folder / file.name)

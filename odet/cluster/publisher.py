@@ -11,6 +11,7 @@ import re
 import signal
 import sys
 import time
+import zlib
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -20,8 +21,6 @@ from odet.cluster.signals import end_with_parent
 from odet.findings import OdetError
 
 POLL_SECONDS = 0.05
-FETCHED_MTIME = 0
-"""The time stamp of a local file that is still as the bucket has it."""
 
 _SWEEP_SECONDS = 5
 # A large log is copied whole each time, which must not take more than this share of the time.
@@ -46,11 +45,11 @@ class Stage:
     def failure(self) -> Path:
         return self.folder / "failure.json"
 
-    def local(self, path: Path) -> Path:
-        path = Path(os.path.abspath(path))  # noqa: PTH100 - the last part may be a link, and stays
-        if path.is_relative_to(self.files):
-            return path
-        return self.files.joinpath(*Path(os.path.realpath(path.parent)).parts[1:], path.name)
+    def local(self, folder: Path) -> Path:
+        folder = Path(os.path.realpath(folder))
+        return (
+            folder if folder.is_relative_to(self.files) else self.files.joinpath(*folder.parts[1:])
+        )
 
     def remote(self, local: Path) -> Path:
         return Path(self.files.anchor) / local.relative_to(self.files)
@@ -60,6 +59,19 @@ def signature(file: Path) -> tuple[int, int, int]:
     """Changes whenever the file does."""
     status = file.lstat()
     return status.st_mtime_ns, status.st_size, status.st_ino
+
+
+def mark_fetched(file: Path) -> None:
+    """Mark a local file as being what the bucket has, until it is changed or renamed."""
+    os.utime(file, ns=(0, _fetched_time(file)))
+
+
+def is_as_fetched(file: Path) -> bool:
+    return file.lstat().st_mtime_ns == _fetched_time(file)
+
+
+def _fetched_time(file: Path) -> int:
+    return zlib.crc32(os.fsencode(file)) % 2**28 * 10**9  # A whole second of the 1970s.
 
 
 class Publisher:
@@ -72,8 +84,7 @@ class Publisher:
 
     def serve(self) -> None:
         outbox = Outbox(self._stage.outbox)
-        # An object store forgets a folder that is empty.
-        mount.retried(lambda: self._run_folder.mkdir(parents=True, exist_ok=True), self._run_folder)
+        mount.make_folder(self._run_folder)
         while True:
             parcels = outbox.parcels()
             self._publish(parcels)
@@ -93,7 +104,8 @@ class Publisher:
             records |= parcel.records
             superseded = superseded.difference(parcel.checkpoints).union(parcel.superseded)
         for target, file in (checkpoints | records).items():
-            if target not in superseded:
+            # A checkpoint that is sent may name a best one as its own, so none is skipped.
+            if target not in superseded or target.name.startswith("best_"):
                 self._put(file, target)
         for target in superseded:
             mount.remove(target)
@@ -103,11 +115,11 @@ class Publisher:
         snapshot = self._stage.folder / "snapshot"  # The file itself may grow while it is verified.
         for folder, _, names in os.walk(self._stage.files):
             for file in (Path(folder, name) for name in names):
-                if file.suffix == ".partial" or self._in_parcels.fullmatch(file.name):
+                if file.suffix == ".partial" or self._in_parcels.fullmatch(str(file)):
                     continue
                 try:
                     seen = signature(file)
-                    if seen[0] == FETCHED_MTIME or seen == self._swept.get(file):
+                    if seen == self._swept.get(file) or is_as_fetched(file):
                         continue
                     if file.is_symlink() or not file.is_file():
                         continue
@@ -120,13 +132,14 @@ class Publisher:
         self._next_sweep = now + max(_SWEEP_SECONDS, (now - started) / _SWEEP_SHARE)
 
     def _put(self, file: Path, target: Path) -> None:
-        mount.retried(self._require_mount, self._run_folder)
+        mount.retried(lambda: self._make_folder_for(target), self._run_folder)
         mount.put(file, target)
 
-    def _require_mount(self) -> None:
-        """Writing would otherwise succeed, into the bare mount point on the worker's own disk."""
+    def _make_folder_for(self, target: Path) -> None:
+        # Made anew, it would be in the bare mount point, on the worker's own disk.
         if not self._run_folder.is_dir():
             raise OSError(errno.ENOENT, "The run folder is gone; the bucket may be unmounted")
+        target.parent.mkdir(parents=True, exist_ok=True)
 
 
 def main() -> int:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import distributed
 
-from odet.cluster.job import Job
+from odet.cluster.job import Job, attempts_store
 from odet.cluster.launchers import master_address, rank, world_size
 from odet.findings import Finding, OdetError
 
@@ -34,15 +34,16 @@ def ranks_joined(device: torch.device, dist_params: Mapping[str, Any]) -> Iterat
         settings.pop("timeout", _DEFAULT_TIMEOUT),
         distributed.is_initialized(),
     )
+    # Ranks may start minutes apart, however short the config wants later waits to be.
+    patience = max(seconds, _DEFAULT_TIMEOUT)
     if is_users_group:
         store = distributed.distributed_c10d._get_default_store()
     else:
-        # Ranks may start minutes apart, however short the config wants later waits to be.
-        patience = max(seconds, _DEFAULT_TIMEOUT)
         store = _connect(patience, settings.pop("port", None), settings.pop("init_method", None))
-    _job, _has_joined = (job := Job(store, rank(), world_size(), seconds)), True
+    _has_joined = True
+    _job = job = Job(attempts_store(store, patience), seconds)
     try:
-        job.meet(_DEFAULT_TIMEOUT)
+        job.meet()
         if not is_users_group:
             settings["backend"] = (
                 settings.get("backend", "nccl") if device.type == "cuda" else "gloo"
@@ -78,7 +79,8 @@ def fail_before_joining(fault: Finding) -> None:
     """If this rank never joined the others, tell them why, rather than have them wait for it."""
     if world_size() > 1 and not _has_joined:
         with suppress(distributed.DistError, OdetError):
-            job = Job(_connect(_TELLING_SECONDS), rank(), world_size(), _TELLING_SECONDS)
+            store = attempts_store(_connect(_TELLING_SECONDS), _TELLING_SECONDS)
+            job = Job(store, _TELLING_SECONDS)
             job.end(fault)
             job.leave()
 
@@ -86,6 +88,12 @@ def fail_before_joining(fault: Finding) -> None:
 def end_job(fault: Finding | None) -> BaseException | None:
     """Stop all ranks: see `Job.end`."""
     return _job.end(fault) if _job else None
+
+
+def wind_down() -> None:
+    """See `Job.wind_down`."""
+    if _job:
+        _job.wind_down()
 
 
 def raise_if_job_ended() -> None:

@@ -13,8 +13,8 @@ from odet.findings import OdetError
 
 _LAUNCHER_PID = "_ODET_LAUNCHER_PID"
 _NODES_ARRIVE_SECONDS = 3600
-# torchrun would kill the ranks after 30 s, however long the platform gives them to save.
-_SHUTDOWN_SECONDS = 3600
+# torchrun would kill the ranks 30 s after asking them to stop, too soon to save and publish.
+_SHUTDOWN_SECONDS = 300
 
 
 def child_environment() -> dict[str, str]:
@@ -38,7 +38,7 @@ def start_ranks(count: int, arguments: Sequence[str]) -> int:
 
     If this process is itself one of several, each of those stands for a node.
     """
-    from torch.distributed.elastic.multiprocessing import SignalException
+    from torch.distributed.elastic.multiprocessing import PContext, SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
@@ -46,6 +46,8 @@ def start_ranks(count: int, arguments: Sequence[str]) -> int:
     os.environ.update(child_environment(), **{_LAUNCHER_PID: str(os.getpid())})
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(_SHUTDOWN_SECONDS))
+    # Older torch lacks that variable, and none heeds it after a rank's failure.
+    PContext.close.__defaults__ = (None, _SHUTDOWN_SECONDS)
     # The ranks explain their own end; torchrun would bury that under its account of it.
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     for name, logger in logging.root.manager.loggerDict.items():

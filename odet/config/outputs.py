@@ -16,7 +16,8 @@ def saving_hooks(root: Section) -> list[Section]:
 def checkpoint_folders(run_folder: Path, root: Section) -> set[Path]:
     """The run folder, and what MMCV makes of each `out_dir`: a subfolder with the run's name."""
     out_dirs = filter(None, (hook.get("out_dir") for hook in saving_hooks(root)))
-    return {run_folder, *(Path(out_dir, run_folder.absolute().name) for out_dir in out_dirs)}
+    names = {run_folder.absolute().name, run_folder.resolve().name}  # A twin has the second.
+    return {run_folder, *(Path(out_dir, name) for out_dir in out_dirs for name in names)}
 
 
 def checkpoint_names(root: Section) -> re.Pattern[str]:

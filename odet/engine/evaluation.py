@@ -14,7 +14,7 @@ from torch import distributed
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.data import DataLoader
 
-from odet.cluster.ranks import raise_if_job_ended
+from odet.cluster.ranks import raise_if_job_ended, wind_down
 from odet.cluster.signals import Preempted, sigterm
 from odet.config.components import parameter_names
 from odet.engine.hooks import EngineHook
@@ -163,6 +163,7 @@ class Evaluation(EvalHook, EngineHook):
         """Checkpoints come after evaluation, whose failure must not cost the training before it."""
         if runner.rank != 0 or runner.progress.iter == 0:
             return
+        wind_down()
         self._score_is_owed = True
         if runner.checkpoint_hook is not None:
             runner.checkpoint_hook._save_checkpoint(runner)

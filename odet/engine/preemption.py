@@ -1,5 +1,6 @@
 """Save between the config's checkpoints: on SIGTERM, and by the clock."""
 
+import re
 import time
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,8 @@ _INTERIM_NAME = "resume_iter_{}.pth"
 class InterimSaves(EngineHook):
     """Register it after all hooks that have state. Any later checkpoint replaces its own."""
 
-    def __init__(self, minutes: float | None) -> None:
+    def __init__(self, minutes: float | None, checkpoint_names: re.Pattern[str]) -> None:
+        self._checkpoint_names = checkpoint_names
         self._seconds = float("inf") if minutes is None else minutes * 60
         self._saved_step: int | None = None
 
@@ -38,10 +40,13 @@ class InterimSaves(EngineHook):
             raise Preempted
 
     def after_save(self, runner: Any, path: Path, with_optimizer: bool, is_best: bool) -> None:
-        if is_best:
+        folder = Path(_folder(runner))
+        # What a hook saves under a name of its own may not be found on resume.
+        if is_best or path.parent != folder or not self._checkpoint_names.fullmatch(path.name):
             return
-        self._saved_step, self._saved_time = runner.progress.iter, time.monotonic()
-        for interim in Path(_folder(runner)).glob(_INTERIM_NAME.format("[0-9]*")):
+        if with_optimizer:
+            self._saved_step, self._saved_time = runner.progress.iter, time.monotonic()
+        for interim in folder.glob(_INTERIM_NAME.format("[0-9]*")):
             if interim != path:
                 interim.unlink()
 

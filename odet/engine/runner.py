@@ -17,7 +17,9 @@ from mmcv.runner.checkpoint import get_state_dict, weights_to_cpu
 from torch.optim import Optimizer
 
 from odet.cluster.ranks import meet
+from odet.config.components import component_class
 from odet.engine import state
+from odet.engine.checkpoint_hook import CheckpointHook
 from odet.engine.checkpoints import (
     FORMAT_VERSION,
     Checkpoint,
@@ -117,19 +119,20 @@ class Runner(BaseRunner):
     def register_checkpoint_hook(self, checkpoint_config: dict[str, Any] | None) -> None:
         if checkpoint_config is None:
             return
-        hook = self.checkpoint_hook = HOOKS.build({"type": "CheckpointHook", **checkpoint_config})
-        if hasattr(hook, "_save_checkpoint"):  # All ranks call it, and all but one return.
-            hook._save_checkpoint = self.saving_together()(hook._save_checkpoint)
-        self.register_hook(hook, CHECKPOINT_PRIORITY)
+        settings = {"type": "CheckpointHook", **checkpoint_config}
+        if component_class(settings, HOOKS) is CheckpointHook.__base__:
+            settings["type"] = CheckpointHook
+        self.checkpoint_hook = HOOKS.build(settings)
+        self.register_hook(self.checkpoint_hook, CHECKPOINT_PRIORITY)
 
     @contextmanager
     def saving_together(self) -> Iterator[None]:
         """All ranks enter. What rank 0 saves inside has their state too, and they wait for it."""
-        if self.world_size == 1 or self._rank_states:
+        if self.world_size == 1:
             yield
             return
-        states = gather_differences(self.model.module, self._attributes.changed(), self.hooks)
-        self._rank_states = states or [{}]
+        attributes = self._attributes.changed()
+        self._rank_states = gather_differences(self.model.module, attributes, self.hooks)
         try:
             yield
         finally:

@@ -19,7 +19,7 @@ from odet.cluster.odps import check_on_bucket, find_on_bucket, on_bucket
 from odet.cluster.ranks import from_main, if_stuck, is_main, meet
 from odet.cluster.signals import Preempted, sigterm
 from odet.config.load import Loaded
-from odet.config.outputs import output_folders
+from odet.config.outputs import checkpoint_names, output_folders
 from odet.config.sections import Section
 from odet.config.settings import DEBUG_FOLDER, scale_learning_rate
 from odet.debug.confine import confine_outputs
@@ -158,7 +158,8 @@ def _run(runner: Runner, cfg: Config, name: str, folder: RunFolder) -> str:
         write_text(config_file, runner.meta["config"])
         write_text(folder.local / LABELS_FILE, "".join(f"{n} {label}\n" for n, label in labels))
         runner.register_hook(result, CHECKPOINT_PRIORITY)
-    runner.register_hook(InterimSaves(cfg.get("checkpoint_minutes")), "LOWEST")
+    interim = InterimSaves(cfg.get("checkpoint_minutes"), checkpoint_names(Section.of(cfg)))
+    runner.register_hook(interim, "LOWEST")
     runner.register_hook(PublishHook(folder.workspace, result), "LOWEST")
     runner.logger.info("%s\n%s", runner.meta["env_info"], runner.meta["config"])
     say(f"Training {name} on {_devices(runner)} with seed {cfg.seed}. Log: {log_file}", "bold")

@@ -12,13 +12,13 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from odet.cluster import mount, publisher
 from odet.cluster.launchers import rank
 from odet.cluster.outbox import Outbox
-from odet.cluster.publisher import FETCHED_MTIME, POLL_SECONDS, Stage, signature
+from odet.cluster.publisher import POLL_SECONDS, Stage, is_as_fetched, mark_fetched, signature
 from odet.cluster.ranks import is_main
 from odet.cluster.signals import children_shielded
 from odet.cluster.spawn import child_environment
@@ -42,11 +42,11 @@ class Workspace:
     """A run folder on an ordinary disk, where every write is in place at once."""
 
     twin: Callable[[Path], Path] | None = None
-    """`local`, if it is anything but the path itself."""
+    """`local`, if it is anything but the folder itself."""
 
-    def local(self, path: Path) -> Path:
-        """Where the run writes what belongs at `path`."""
-        return self.twin(path) if self.twin else path
+    def local(self, folder: Path) -> Path:
+        """Where the run writes what belongs in `folder`."""
+        return self.twin(folder) if self.twin else folder
 
     def open_checkpoint(self, name: str | Path) -> Checkpoint:
         """Read a checkpoint to resume from, having checked every byte."""
@@ -79,7 +79,8 @@ class Mirror(Workspace):
 
     def __init__(self, folder: Path, root: Section, stage: Stage) -> None:
         self._folder, self._stage, self._outbox = folder, stage, Outbox(stage.outbox)
-        self.twin = stage.local
+        self.twin = cache(stage.local)  # A step must never wait for the mount.
+        self._result = self.local(folder) / RESULT_FILE
         self._checkpoint_folders = checkpoint_folders(folder, root)
         self._checkpoint_names = checkpoint_names(root)
         self._posted: dict[Path, tuple[int, int, int]] = {}
@@ -88,7 +89,8 @@ class Mirror(Workspace):
     @contextmanager
     def publishing(self) -> Iterator[None]:
         self._fetch_earlier_files()
-        in_parcels = f"{self._checkpoint_names.pattern}|{re.escape(RESULT_FILE)}"
+        twins = "|".join(re.escape(str(self.local(f))) for f in self._checkpoint_folders)
+        in_parcels = f"({twins})/({self._checkpoint_names.pattern})|{re.escape(str(self._result))}"
         arguments = (os.getpid(), self._stage.folder, self._folder.absolute(), in_parcels)
         with children_shielded():
             self._publisher = subprocess.Popen(
@@ -124,7 +126,7 @@ class Mirror(Workspace):
 
     def remove(self, file: Path) -> None:
         mount.remove(file)
-        self.local(file).unlink(missing_ok=True)
+        (self.local(file.parent) / file.name).unlink(missing_ok=True)
 
     def note_checkpoints(self) -> None:
         self._noted |= self._local_checkpoints()
@@ -138,8 +140,7 @@ class Mirror(Workspace):
 
     def publish(self, *, wait: bool = False) -> None:
         self._raise_if_failed()
-        result = self.local(self._folder / RESULT_FILE)
-        records = [result] if result.is_file() and self._is_new(result) else []
+        records = [self._result] if self._result.is_file() and self._is_new(self._result) else []
         if not (records or wait or self._noted):
             return
         # Only what a save has deleted goes from the bucket, never what a cleaner of /tmp has.
@@ -171,8 +172,7 @@ class Mirror(Workspace):
         return sorted(filter(self._is_new, files), key=signature)
 
     def _is_new(self, file: Path) -> bool:
-        now = signature(file)
-        return now[0] != FETCHED_MTIME and now != self._posted.get(file)
+        return signature(file) != self._posted.get(file) and not is_as_fetched(file)
 
     def _evict_published(self) -> None:
         for file in self._local_checkpoints() & self._posted.keys():
@@ -214,22 +214,23 @@ class Mirror(Workspace):
             for file in folder.iterdir()
             if self._checkpoint_names.search(file.name)
         }
-        for entry in self._folder.iterdir():
+        for entry in self._folder.iterdir() if self._folder.is_dir() else ():
             if entry.name != DEBUG_FOLDER and not entry.name.startswith(REPLACED_PREFIX):
                 files.update(entry.rglob("*") if entry.is_dir() else [entry])
         return {file for file in files if file.is_file()}
 
     def _fetch(self, file: Path) -> None:
-        twin = self.local(file)
+        twin = self.local(file.parent) / file.name
         twin.parent.mkdir(parents=True, exist_ok=True)
         is_checkpoint = self._checkpoint_names.fullmatch(file.name) or file.suffix == ".pth"
-        if not file.exists():  # Rank 0 may be at work already.
+        # Rank 0 may be at work already, and two names may lead to one folder.
+        if not file.exists() or twin.is_symlink():
             return
         if is_checkpoint or file.stat().st_size > _LARGEST_FETCHED:
             twin.symlink_to(self._stage.remote(twin))
         else:
             mount.copy(file, twin)
-            os.utime(twin, ns=(FETCHED_MTIME, FETCHED_MTIME))
+            mark_fetched(twin)
 
 
 @contextmanager
