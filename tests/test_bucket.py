@@ -15,7 +15,7 @@ from strict_mount import strict_mount
 
 from odet import OdetError, odps_init
 from odet.cluster import mount
-from odet.runs.workspace import BACKLOG
+from odet.runs.mirror import BACKLOG
 
 ACTS = "custom_hooks = [dict(type='Acts')]"
 KEEPS_BEST = """
@@ -145,6 +145,10 @@ def test_a_rehearsal_goes_through_the_bucket(job, mounted, bucket):
     assert "Resumed from" in (debug / "rehearsal.log").read_text()
     assert "epoch_1.pth" in Path(f"{point}.log").read_text()
     assert not [*bucket.rglob("*.pth")]
+
+    (debug / "epoch_7.pth").write_text("of a run with debug flags")
+    job("variant.py", "--debug")
+    assert [*bucket.rglob("*.pth")] == [debug / "epoch_7.pth"]
 
 
 @pytest.mark.parametrize("arguments", [(), ("--debug",)])

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rich.filesize import decimal
 
-from odet.config.outputs import checkpoint_folders, checkpoint_names
+from odet.config.outputs import CheckpointFiles
 from odet.config.sections import Section
 from odet.config.settings import runner_settings
 from odet.findings import Finding
@@ -18,7 +18,7 @@ def check_writable(run_folder: Path, root: Section) -> list[Finding]:
     remedy = "Make sure that the real run can write there, or choose another folder."
     return [
         Finding("unwritable-folder", "warning", str(folder), f"{found} cannot be written.", remedy)
-        for folder in sorted(checkpoint_folders(run_folder, root))
+        for folder in sorted(CheckpointFiles.of(run_folder, root).folders)
         if not ((found := _nearest_existing(folder)).is_dir() and os.access(found, os.W_OK))
     ]
 
@@ -42,8 +42,7 @@ def check_run_space(
     run_folder: Path, root: Section, size: int, steps_per_epoch: int
 ) -> list[Finding]:
     """For checkpoints of `size` bytes, of which the folder may hold some already."""
-    folders, names = checkpoint_folders(run_folder, root), checkpoint_names(root)
-    held = sum(bool(names.fullmatch(file.name)) for f in folders for file in f.glob("*"))
+    held = len(CheckpointFiles.of(run_folder, root).found())
     most = most_checkpoints(root, steps_per_epoch)
     out_dir = root.get("checkpoint_config", {}).get("out_dir")
     return check_space(

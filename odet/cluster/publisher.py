@@ -11,13 +11,13 @@ import re
 import signal
 import sys
 import time
-import zlib
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 
 from odet.cluster import mount
 from odet.cluster.outbox import Outbox, Parcel
 from odet.cluster.signals import end_with_parent
+from odet.cluster.stage import Stage, is_as_fetched, signature
 from odet.findings import OdetError
 
 POLL_SECONDS = 0.05
@@ -25,53 +25,6 @@ POLL_SECONDS = 0.05
 _SWEEP_SECONDS = 5
 # A large log is copied whole each time, which must not take more than this share of the time.
 _SWEEP_SHARE = 0.1
-
-
-@dataclass(frozen=True)
-class Stage:
-    """The local folder of a run. Below `files`, each file has the full path of its bucket twin."""
-
-    folder: Path
-
-    @property
-    def files(self) -> Path:
-        return self.folder / "files"
-
-    @property
-    def outbox(self) -> Path:
-        return self.folder / "outbox"
-
-    @property
-    def failure(self) -> Path:
-        return self.folder / "failure.json"
-
-    def local(self, folder: Path) -> Path:
-        folder = Path(os.path.realpath(folder))
-        return (
-            folder if folder.is_relative_to(self.files) else self.files.joinpath(*folder.parts[1:])
-        )
-
-    def remote(self, local: Path) -> Path:
-        return Path(self.files.anchor) / local.relative_to(self.files)
-
-
-def signature(file: Path) -> tuple[int, int, int]:
-    """Changes whenever the file does."""
-    status = file.lstat()
-    return status.st_mtime_ns, status.st_size, status.st_ino
-
-
-def mark_fetched(file: Path) -> None:
-    """Mark a local file as being what the bucket has, until it is changed or renamed."""
-    os.utime(file, ns=(0, _fetched_time(file)))
-
-
-def is_as_fetched(file: Path) -> bool:
-    return file.lstat().st_mtime_ns == _fetched_time(file)
-
-
-def _fetched_time(file: Path) -> int:
-    return zlib.crc32(os.fsencode(file)) % 2**28 * 10**9  # A whole second of the 1970s.
 
 
 class Publisher:

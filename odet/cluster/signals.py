@@ -1,5 +1,6 @@
 """How the processes of a job end: SIGTERM waits for a checkpoint, and none outlives its parent."""
 
+import multiprocessing
 import os
 import signal
 import threading
@@ -89,12 +90,13 @@ def children_shielded() -> Iterator[None]:
 
 def end_with_parent(parent: int, *, is_shielded: bool) -> None:
     """End this process once `parent` is gone or, if it is shielded, sends it SIGTERM."""
+    starter = multiprocessing.parent_process()  # Not the parent, if a fork server is between.
 
     def watch() -> None:
         while os.getppid() == parent:
             if not (is_shielded and _CAN_TELL_SENDERS):
                 time.sleep(_PARENT_CHECK_SECONDS)
-            elif _sender_of_sigterm() == parent:
+            elif _sender_of_sigterm() == (starter.pid if starter else parent):
                 os._exit(0)  # Any other status would be a crash to torch's loader.
         os._exit(1)
 

@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 from odet.config.sections import Section
 
@@ -13,17 +15,32 @@ def saving_hooks(root: Section) -> list[Section]:
     return root.sections("checkpoint_config") + root.sections("evaluation")
 
 
-def checkpoint_folders(run_folder: Path, root: Section) -> set[Path]:
-    """The run folder, and what MMCV makes of each `out_dir`: a subfolder with the run's name."""
-    out_dirs = filter(None, (hook.get("out_dir") for hook in saving_hooks(root)))
-    names = {run_folder.absolute().name, run_folder.resolve().name}  # A twin has the second.
-    return {run_folder, *(Path(out_dir, name) for out_dir in out_dirs for name in names)}
+@dataclass(frozen=True)
+class CheckpointFiles:
+    """Which files are a run's checkpoints: those with such names, directly in these folders."""
 
+    folders: frozenset[Path]
+    names: re.Pattern[str]
 
-def checkpoint_names(root: Section) -> re.Pattern[str]:
-    templates = filter(None, (hook.get("filename_tmpl") for hook in saving_hooks(root)))
-    patterns = (r"\d+".join(map(re.escape, re.split(r"\{.*?\}", text))) for text in templates)
-    return re.compile("|".join((_USUAL_NAMES, *patterns)))
+    @classmethod
+    def of(cls, run_folder: Path, root: Section) -> Self:
+        hooks = saving_hooks(root)
+        # MMCV adds the run folder's name to an `out_dir`. If it is a link, its twin has the second.
+        run_names = {run_folder.absolute().name, run_folder.resolve().name}
+        out_dirs = filter(None, (hook.get("out_dir") for hook in hooks))
+        folders = {run_folder, *(Path(out_dir, name) for out_dir in out_dirs for name in run_names)}
+        templates = filter(None, (hook.get("filename_tmpl") for hook in hooks))
+        own = (r"\d+".join(map(re.escape, re.split(r"\{.*?\}", text))) for text in templates)
+        return cls(frozenset(folders), re.compile("|".join((_USUAL_NAMES, *own))))
+
+    def found(self) -> set[Path]:
+        return {
+            file
+            for folder in self.folders
+            if folder.is_dir()
+            for file in folder.iterdir()
+            if self.names.fullmatch(file.name)
+        }
 
 
 def output_folders(root: Section) -> Iterator[tuple[Section, str]]:

@@ -10,6 +10,9 @@ from odet.findings import OdetError
 DEBUG_FOLDER = "debug"
 """Inside the run folder: where rehearsals and runs on cut data write."""
 
+REPLACED_PREFIX = "replaced_"
+"""Inside the run folder: where a resume puts the checkpoints that it would replace."""
+
 SEEDS = range(2**31)
 
 # What decides the course of training. A resumed run must agree with its checkpoint on these.

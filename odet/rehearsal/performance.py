@@ -3,8 +3,7 @@
 import gc
 import os
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,9 +19,8 @@ from odet.cluster.devices import choose_device
 from odet.cluster.odps import check_on_bucket
 from odet.cluster.ranks import from_main, is_main
 from odet.config.load import copy_config
-from odet.config.outputs import saving_hooks
 from odet.config.sections import Section, net_changes
-from odet.config.settings import DEBUG_FOLDER, load_in_main_process, scale_learning_rate
+from odet.config.settings import load_in_main_process, scale_learning_rate
 from odet.debug.confine import confine_outputs
 from odet.debug.effects import apply_flags, set_debug_defaults
 from odet.engine.build import build_evaluation, build_optimizer_hook, build_runner
@@ -34,6 +32,7 @@ from odet.findings import Finding, OdetError, UsageError
 from odet.flags import on_odps
 from odet.rehearsal import shrink
 from odet.rehearsal.data import ASSUMED_STEPS_PER_EPOCH, choose_data
+from odet.rehearsal.folder import LOG_FILE, debug_workspace, without_leftovers
 from odet.rehearsal.hooks import Paused, Tour, Witness
 from odet.rehearsal.limits import limits_of
 from odet.rehearsal.omissions import skip_absent_weights, skip_unfit_hooks, take_resumed_checkpoint
@@ -45,9 +44,7 @@ from odet.runs.folder import RunFolder
 from odet.runs.options import Options
 from odet.runs.session import as_one_job, ending_together, process_settings
 from odet.runs.start import require_room
-from odet.runs.workspace import Workspace, workspace_for
-
-LOG_FILE = "rehearsal.log"
+from odet.runs.workspace import Workspace
 
 
 class Performance:
@@ -67,11 +64,11 @@ class Performance:
         cfg, self._run_folder = self._cfg, run_folder
         with (
             as_one_job(cfg, self._device) if self._options.on_all_ranks else nullcontext(),
-            self._in_debug_folder() as folder,
+            debug_workspace(run_folder, self._root) as (self._workspace, folder),
             logging_to(folder / LOG_FILE, cfg.get("log_level", "INFO"), mode="w"),
             process_settings(cfg, self._device, self._options, download=False),
             tempfile.TemporaryDirectory(prefix="odet-standins-") as scratch,
-            self._without_leftovers(folder) as work_dir,
+            without_leftovers(folder, self._saved) as work_dir,
             ending_together(cfg),
         ):
             try:
@@ -81,18 +78,6 @@ class Performance:
                 self._train(plan, data)
             finally:
                 self._report.changes = net_changes(self._root.changes)
-
-    @contextmanager
-    def _in_debug_folder(self) -> Iterator[Path]:
-        """Where this rank writes. On a bucket, it works as the real run will."""
-        if not is_main():
-            with tempfile.TemporaryDirectory(prefix="odet-") as folder:
-                yield Path(folder)
-            return
-        debug = self._run_folder / DEBUG_FOLDER
-        templates = [{"filename_tmpl": h.get("filename_tmpl")} for h in saving_hooks(self._root)]
-        with workspace_for(debug, Section({"checkpoint_config": templates})) as self._workspace:
-            yield self._workspace.local(debug)
 
     def _check_config(self, run_folder: Path) -> None:
         """All that the debug flags would hide, on the config as written."""
@@ -216,17 +201,3 @@ class Performance:
         runner.register_hook(tour := Tour(plan), "HIGHEST")
         runner.hooks.sort(key=lambda hook: hook is not tour)  # Even before the user's HIGHEST.
         return runner
-
-    @contextmanager
-    def _without_leftovers(self, folder: Path) -> Iterator[Path]:
-        """The runner's work folder, from which the rehearsal's checkpoints go in the end."""
-        if any(folder.glob("*.pth")):  # They are a run's with debug flags, and must stay.
-            folder /= "rehearsal"
-        earlier = set(folder.rglob("*.pth"))
-        (folder / f"{LOG_FILE}.json").unlink(missing_ok=True)
-        try:
-            yield folder
-        finally:
-            inside = {file for file in self._saved if file.is_relative_to(folder.absolute())}
-            for file in (set(folder.rglob("*.pth")) - earlier) | inside:
-                file.unlink(missing_ok=True)

@@ -1,23 +1,41 @@
 """The run folder: which checkpoints it holds, and making room for new ones."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from odet.cluster.mount import retried
+from odet.cluster.mount import is_bucket, make_writable_folder, retried
+from odet.cluster.ranks import is_main
 from odet.config.dump import HEADER
-from odet.config.outputs import checkpoint_folders, checkpoint_names
+from odet.config.outputs import CheckpointFiles
 from odet.config.sections import Section
+from odet.config.settings import REPLACED_PREFIX
 from odet.engine.checkpoints import Checkpoint
 from odet.findings import Finding, OdetError
+from odet.runs.files import claimed
+from odet.runs.mirror import mirrored
 from odet.runs.result import RESULT_FILE, read_result
-from odet.runs.workspace import REPLACED_PREFIX, Workspace
+from odet.runs.workspace import Workspace
+
+
+@contextmanager
+def workspace_for(path: Path, checkpoints: CheckpointFiles) -> Iterator[Workspace]:
+    """Claim a run folder, and work in it as its file system allows."""
+    make_writable_folder(path)
+    if is_bucket(path):
+        with mirrored(path, checkpoints) as mirror:
+            yield mirror
+    else:
+        with claimed(path) if is_main() else nullcontext():
+            yield Workspace()
 
 
 class RunFolder:
     def __init__(self, path: Path, root: Section, workspace: Workspace | None = None) -> None:
         self.path, self.workspace = path, workspace or Workspace()
-        self._root = root
+        self.checkpoint_files = CheckpointFiles.of(path, root)
 
     @property
     def local(self) -> Path:
@@ -35,17 +53,9 @@ class RunFolder:
         return retried(self._list_checkpoints, self.path)
 
     def _list_checkpoints(self) -> list[Path]:
-        names = checkpoint_names(self._root)
-        named = {
-            file
-            for folder in checkpoint_folders(self.path, self._root)
-            if folder.is_dir()
-            for file in folder.iterdir()
-            if names.fullmatch(file.name)
-        }
         models = self.result().get("models", {}).values()
         listed = {self.path / Path(model["weights"]).name for model in models}
-        return sorted(file for file in named | listed if file.is_file())
+        return sorted(file for file in self.checkpoint_files.found() | listed if file.is_file())
 
     def holds(self, checkpoint: str) -> bool:
         return Path(checkpoint).resolve() in {file.resolve() for file in self.checkpoints()}

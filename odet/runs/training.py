@@ -19,7 +19,7 @@ from odet.cluster.odps import check_on_bucket, find_on_bucket, on_bucket
 from odet.cluster.ranks import from_main, if_stuck, is_main, meet
 from odet.cluster.signals import Preempted, sigterm
 from odet.config.load import Loaded
-from odet.config.outputs import checkpoint_names, output_folders
+from odet.config.outputs import CheckpointFiles, output_folders
 from odet.config.sections import Section
 from odet.config.settings import DEBUG_FOLDER, scale_learning_rate
 from odet.debug.confine import confine_outputs
@@ -36,13 +36,13 @@ from odet.reporting.log import logging_to
 from odet.reporting.progress import ProgressHook, progress_bars
 from odet.reporting.terminal import say, show_finding
 from odet.runs.files import write_text
-from odet.runs.folder import RunFolder
+from odet.runs.folder import RunFolder, workspace_for
+from odet.runs.mirror import BACKLOG
 from odet.runs.options import Options
 from odet.runs.publishing import PublishHook
 from odet.runs.result import LABELS_FILE, ResultHook
 from odet.runs.session import ending_together, real_session, timestamp
 from odet.runs.start import Start, compare_experiments, decide_start, explain_finished
-from odet.runs.workspace import BACKLOG, workspace_for
 
 
 def run_training(loaded: Loaded, name: str, options: Options) -> Path:
@@ -54,7 +54,11 @@ def run_training(loaded: Loaded, name: str, options: Options) -> Path:
         path = _settle_config(cfg, name, options)
         _report([*loaded.findings, *check_on_bucket(path), *check_savable(cfg)], options)
         require_data(root, used_splits(cfg))
-        with sigterm.handled(), workspace_for(path, root) as workspace, ending_together(cfg):
+        with (
+            sigterm.handled(),
+            workspace_for(path, CheckpointFiles.of(path, root)) as workspace,
+            ending_together(cfg),
+        ):
             outcome = _train_in(RunFolder(path, root, workspace), cfg, name, device, options)
         meet()  # Only now is every rank's work published.
         if outcome is not None:
@@ -137,7 +141,7 @@ def _check_space(folder: RunFolder, cfg: Config, runner: Runner) -> list[Finding
     findings = check_run_space(folder.path, root, size, len(runner.train_loader))
     if runner.is_mirrored:
         remedy = "They wait there for the bucket. Set TMPDIR to a larger local disk."
-        findings += check_space(Path(tempfile.gettempdir()), size, BACKLOG, remedy)
+        findings += check_space(Path(tempfile.gettempdir()), size, BACKLOG + 1, remedy)
     return findings
 
 
@@ -158,7 +162,7 @@ def _run(runner: Runner, cfg: Config, name: str, folder: RunFolder) -> str:
         write_text(config_file, runner.meta["config"])
         write_text(folder.local / LABELS_FILE, "".join(f"{n} {label}\n" for n, label in labels))
         runner.register_hook(result, CHECKPOINT_PRIORITY)
-    interim = InterimSaves(cfg.get("checkpoint_minutes"), checkpoint_names(Section.of(cfg)))
+    interim = InterimSaves(cfg.get("checkpoint_minutes"), folder.checkpoint_files.names)
     runner.register_hook(interim, "LOWEST")
     runner.register_hook(PublishHook(folder.workspace, result), "LOWEST")
     runner.logger.info("%s\n%s", runner.meta["env_info"], runner.meta["config"])
