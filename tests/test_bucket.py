@@ -82,8 +82,8 @@ def test_results_reach_the_bucket_past_a_real_work_dirs(cli, job, bucket):
     assert not [*Path("work_dirs").iterdir(), *Path(tempfile.gettempdir()).glob("odet-*")]
     assert "finished run" in job(config)
     job(config, "--overwrite", status=2)
-    assert cli("test", config, "work_dirs/w/variant/epoch_1.pth", "--odps").status == 0
-    assert "off-bucket" in job(config, "--work-dir", "local")
+    assert cli("test", config, "work_dirs/variant/latest.pth", "--odps").status == 0
+    assert "warning [off-bucket]" in job(config, "--work-dir", "local")
 
 
 def test_linked_folders_and_all_of_a_hooks_files_are_published(job, bucket):
@@ -123,6 +123,7 @@ log_config = dict(hooks=[dict(type='TextLoggerHook'), dict(type='TensorboardLogg
     assert [record["epoch"] for record in logged(folder, "val")] == [1, 2, 3]
     assert (folder / "diary_1.txt").read_text().split()[-1] == "18"
     assert any(file.stat().st_size > 100 for file in (folder / "tf_logs").iterdir())
+    assert "off-bucket" not in outcome.output
     assert "Trying again" not in outcome.output
     assert "ERROR" not in Path(f"{point}.log").read_text()
 
@@ -182,6 +183,17 @@ while runner.epoch == 1 and not (
     time.sleep(0.1)
 """
     assert "Finished" in job(variant(ACTS))
+
+
+def test_a_checkpoint_never_overtakes_the_files_written_before_it(job, bucket):
+    os.environ["ACT_BEFORE_TRAIN_EPOCH"] = f"""
+folder = Path({str(bucket / "work_dirs/variant")!r})
+if runner.epoch > 0:
+    while not (folder / f"epoch_{{runner.epoch}}.pth").exists():
+        time.sleep(0.001)
+    assert (folder / "diary_0.txt").read_text().split()[-1] == str(runner.iter)
+"""
+    assert "Finished" in job(variant("custom_hooks = [dict(type='Acts'), dict(type='KeepsDiary')]"))
 
 
 def test_an_outage_is_outlasted_with_a_bounded_backlog(job, bucket):

@@ -41,7 +41,7 @@ def test_sigterm_saves_and_the_run_goes_on_as_if_unbroken(train, settings, act, 
     config = variant(ACTS + settings)
     train("--work-dir", "unbroken", config=config)
     os.environ.update(act)
-    assert "SIGTERM" in train(config=config, status=143)
+    assert f"will go on from run/{saved}" in train(config=config, status=143)
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
     result = read_json("run/train_result.json")
     assert (result["state"], result["models"]["last_1"]["weights"]) == ("interrupted", saved)

@@ -59,7 +59,7 @@ def check_space(folder: Path, size: int, count: int, remedy: str) -> list[Findin
     if free is None or free >= size * count:
         return []
     message = (
-        f"{count} checkpoint(s) of {decimal(size)} will need {decimal(size * count)}, "
+        f"{count} checkpoint(s) of {decimal(size)} will need at least {decimal(size * count)}, "
         f"but {decimal(free)} is free."
     )
     return [

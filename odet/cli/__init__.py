@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from odet.cli import submit, test, train
+from odet.cluster.launchers import rank
 from odet.cluster.signals import Preempted
 from odet.findings import OdetError, RankFailedError
 from odet.flags import environment_restored
@@ -48,10 +49,11 @@ def main(argv: Sequence[str] | None = None) -> int:
             _show_failure(error, is_rank=args.is_rank)
             return error.exit_status
         except Preempted:
-            say("Stopped by SIGTERM. The run goes on from its newest checkpoint when resumed.")
+            say("Stopped by SIGTERM.")
             return 128 + signal.SIGTERM
         except KeyboardInterrupt:
-            error_console.print("Interrupted.")
+            if rank() == 0:
+                error_console.print("Interrupted.")
             return 128 + signal.SIGINT
 
 

@@ -23,6 +23,7 @@ T = TypeVar("T")
 _PATIENCE_VARIABLE = "ODPS_RETRY_SECONDS"
 _DEFAULT_PATIENCE = 300
 _SHORT_PATIENCE = 10
+_ATTEMPTS_A_NOTICE = 5
 _BLOCK_SIZE = 2**20
 _SPARE = re.compile(r"\.(?P<name>.+)\.(?P<size>\d+)\.spare")
 
@@ -48,17 +49,19 @@ def retried(action: Callable[[], T], path: Path, *, at_start: bool = False) -> T
     short = min(long, _SHORT_PATIENCE)
     for_passing, for_lasting = (short, 0) if at_start else (long, short)
 
-    def gives_up(state: tenacity.RetryCallState) -> bool:
+    def seconds_left(state: tenacity.RetryCallState) -> float:
         is_lasting = _error_of(state).errno in _FULL + _UNWRITABLE
-        return (state.seconds_since_start or 0) >= (for_lasting if is_lasting else for_passing)
+        return (for_lasting if is_lasting else for_passing) - (state.seconds_since_start or 0)
 
     def announce(state: tenacity.RetryCallState) -> None:
-        print(f"warning: {path}: {_reason(_error_of(state))}. Trying again.", file=sys.stderr)
+        if state.attempt_number % _ATTEMPTS_A_NOTICE == 1:
+            outlook = f"Trying again for up to {seconds_left(state):.0f} s."
+            print(f"warning: {path}: {_reason(_error_of(state))}. {outlook}", file=sys.stderr)
 
     try:
         return tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(OSError),
-            stop=gives_up,
+            stop=lambda state: seconds_left(state) <= 0,
             wait=tenacity.wait_exponential(0.25, max=max(for_passing / 10, 1)),
             before_sleep=announce,
             reraise=True,

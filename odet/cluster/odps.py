@@ -43,7 +43,7 @@ def odps_init() -> None:
         try:
             Path(name).symlink_to(target, target_is_directory=True)
         except FileExistsError:
-            if rank() == 0:
+            if rank() == 0 and Path(name).resolve() != target.resolve():
                 logger.info("Left %s alone: it exists.", name)
         except OSError as error:
             raise OdetError(
@@ -63,15 +63,15 @@ def on_bucket(work_dir: Path) -> Path:
     return work_dir
 
 
-def find_on_bucket(checkpoint: str) -> str:
-    """The path at which a checkpoint named `work_dirs/...` is, now that runs go to the bucket."""
-    moved = on_bucket(Path(checkpoint))
-    return str(moved) if moved.exists() else checkpoint
-
-
 def check_on_bucket(run_folder: Path) -> list[Finding]:
-    if not on_odps() or run_folder.resolve().is_relative_to(bucket().resolve()):
+    if not on_odps():
         return []
-    message = f"The run folder is not on the bucket, {bucket()}, so it goes when the worker does."
-    remedy = "Choose a --work-dir under work_dirs/."
-    return [Finding("off-bucket", "warning", str(run_folder), message, remedy)]
+    if not run_folder.resolve().is_relative_to((root := bucket()).resolve()):
+        message = f"The run folder is not on the bucket, {root}, so it goes when the worker does."
+        remedy = "Choose a --work-dir under work_dirs/."
+        return [Finding("off-bucket", "warning", str(run_folder), message, remedy)]
+    if root.stat().st_dev == Path(root.anchor).stat().st_dev:
+        message = "Nothing is mounted there: it is a folder on this machine's own disk."
+        remedy = "That will do for a trial. On a worker, the results would go when it does."
+        return [Finding("off-bucket", "note", str(root), message, remedy)]
+    return []

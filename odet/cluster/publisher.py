@@ -40,9 +40,11 @@ class Publisher:
         mount.make_folder(self._run_folder)
         while True:
             parcels = outbox.parcels()
-            self._publish(parcels)
-            if any(p.wants_all_files for p in parcels) or time.monotonic() > self._next_sweep:
+            # Files go first: a resumed run will not write again what came before its checkpoint.
+            is_asked = any(parcel.checkpoints or parcel.wants_all_files for parcel in parcels)
+            if is_asked or time.monotonic() > self._next_sweep:
                 self._sweep()
+            self._publish(parcels)
             for parcel in parcels:
                 parcel.discard()
             time.sleep(POLL_SECONDS)

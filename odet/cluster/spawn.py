@@ -38,7 +38,11 @@ def start_ranks(count: int, arguments: Sequence[str]) -> int:
 
     If this process is itself one of several, each of those stands for a node.
     """
-    from torch.distributed.elastic.multiprocessing import PContext, SignalException
+    from torch.distributed.elastic.multiprocessing import (
+        DefaultLogsSpecs,
+        PContext,
+        SignalException,
+    )
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
@@ -59,6 +63,7 @@ def start_ranks(count: int, arguments: Sequence[str]) -> int:
         nproc_per_node=count,
         run_id="odet",
         max_restarts=0,
+        logs_specs=DefaultLogsSpecs(log_dir=os.devnull),
         rdzv_backend="static",
         rdzv_endpoint=f"[{host}]:{port}" if ":" in host else f"{host}:{port}",
         rdzv_configs={"rank": rank(), "timeout": _NODES_ARRIVE_SECONDS},

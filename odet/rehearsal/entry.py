@@ -1,7 +1,7 @@
 """A rehearsal from the config's name to the report. Whatever goes wrong becomes a finding."""
 
 from odet.checks.crashes import diagnose
-from odet.cluster.launchers import rank
+from odet.cluster.launchers import rank, world_size
 from odet.cluster.mount import delivered
 from odet.config.load import ConfigSource, config_name, load, preflight
 from odet.config.settings import DEBUG_FOLDER
@@ -24,7 +24,8 @@ def run_rehearsal(source: ConfigSource, options: Options) -> Report:
     clock = StageClock(report.stages)
     name, cfg = config_name(source), None
     run_folder = options.run_folder(name)
-    say(f"Rehearsing {name}.", "bold")
+    ranks = f" on {world_size()} ranks" if options.on_all_ranks else ""
+    say(f"Rehearsing {name}{ranks}.", "bold")
     try:
         preflight(source)
         from odet.rehearsal.performance import Performance  # Needs what `preflight` imports.

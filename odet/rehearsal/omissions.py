@@ -3,7 +3,6 @@
 from mmcv.runner import HOOKS, LoggerHook, TensorboardLoggerHook, TextLoggerHook
 from mmcv.runner.hooks.profiler import ProfilerHook
 
-from odet.cluster.odps import find_on_bucket
 from odet.compat.checkpoints import NotDownloadedError
 from odet.config.components import component_class, is_kind
 from odet.config.sections import Section
@@ -11,6 +10,7 @@ from odet.config.settings import resume_holders, resume_source
 from odet.engine.checkpoints import Checkpoint
 from odet.findings import Finding, OdetError
 from odet.rehearsal.report import Report
+from odet.runs.folder import find_checkpoint
 
 _WEIGHTS_SETTINGS = ("checkpoint", "ckpt", "pretrained")
 
@@ -20,7 +20,7 @@ def take_resumed_checkpoint(root: Section, report: Report) -> Checkpoint | None:
     name = resume_source(root)
     for section in resume_holders(root):
         section.drop("resume_from")
-    if name is None or not _is_here(name := find_on_bucket(name), "resume_from", report):
+    if name is None or not _is_here(name := find_checkpoint(name), "resume_from", report):
         return None
     saved = Checkpoint.read(name)
     report.untested.append(f"going on from step {saved.progress.iter} of {name}")
@@ -30,7 +30,7 @@ def take_resumed_checkpoint(root: Section, report: Report) -> Checkpoint | None:
 def skip_absent_weights(root: Section, report: Report) -> None:
     """Open each checkpoint that the config names, and take out those that are not here."""
     if root.get("load_from"):
-        root.set("load_from", find_on_bucket(root.get("load_from")))
+        root.set("load_from", find_checkpoint(root.get("load_from")))
     if root.get("load_from") and not _is_here(root.get("load_from"), "load_from", report):
         root.drop("load_from")
 

@@ -49,6 +49,10 @@ class ResultHook(EngineHook):
     def best(self) -> dict[str, Any] | None:
         return next(iter(self._bests), None)
 
+    @property
+    def newest(self) -> dict[str, Any] | None:
+        return next(iter(self._recent), None)
+
     # A kill may fall between a checkpoint and this file, so the checkpoint has the list too.
     def state_dict(self) -> dict[str, Any]:
         return {"metric": self._metric, "recent": self._recent, "best": self.best}

@@ -3,14 +3,13 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from odet.cluster.odps import find_on_bucket
 from odet.config.sections import Section, flatten
 from odet.config.settings import differences, experiment_settings, resume_source
 from odet.engine.checkpoints import Checkpoint
 from odet.findings import Finding, OdetError, UsageError, some_of
 from odet.flags import on_odps
 from odet.reporting.terminal import say
-from odet.runs.folder import RunFolder
+from odet.runs.folder import RunFolder, find_checkpoint
 
 _DIFFERENCES_SHOWN = 12
 _NEXT_LINE = "\n  "
@@ -69,7 +68,7 @@ def decide_start(folder: RunFolder, root: Section, *, overwrite: bool) -> Start:
             return own
     if not named:
         return Start()
-    return Start(checkpoint=folder.workspace.open_checkpoint(find_on_bucket(named)))
+    return Start(checkpoint=folder.workspace.open_checkpoint(find_checkpoint(named)))
 
 
 def _from_newest(folder: RunFolder) -> Start:

@@ -19,7 +19,6 @@ from odet.checks.config import require_sections
 from odet.checks.data import check_same_labels, require_data, require_pictures
 from odet.cluster.launchers import rank
 from odet.cluster.mount import delivered, make_writable_folder
-from odet.cluster.odps import find_on_bucket
 from odet.config.load import Loaded
 from odet.config.sections import Section
 from odet.debug.effects import apply_flags
@@ -34,6 +33,7 @@ from odet.reporting.log import logging_to
 from odet.reporting.progress import counting
 from odet.reporting.terminal import say, scores_text, show_finding
 from odet.runs.files import write_json
+from odet.runs.folder import find_checkpoint
 from odet.runs.options import Options
 from odet.runs.session import real_session, timestamp
 
@@ -80,7 +80,7 @@ def run_test(
             delivered(options.run_folder("")) if options.work_dir else nullcontext() as folder,
             logging_to(folder and folder / f"{stem}.log", cfg.get("log_level", "INFO")),
         ):
-            saved = Checkpoint.read(find_on_bucket(checkpoint))
+            saved = Checkpoint.read(find_checkpoint(checkpoint))
             dataset = build_scored_split(cfg, "test")
             require_pictures(dataset, "test")
             model = _trained_model(cfg, saved, device, fuse=fuse)

@@ -15,7 +15,7 @@ from odet.checks.data import check_datasets, require_data
 from odet.checks.space import check_run_space, check_space
 from odet.cluster.devices import refuse_job_without_gpu
 from odet.cluster.launchers import world_size
-from odet.cluster.odps import check_on_bucket, find_on_bucket, on_bucket
+from odet.cluster.odps import check_on_bucket, on_bucket
 from odet.cluster.ranks import from_main, if_stuck, is_main, meet
 from odet.cluster.signals import Preempted, sigterm
 from odet.config.load import Loaded
@@ -36,7 +36,7 @@ from odet.reporting.log import logging_to
 from odet.reporting.progress import ProgressHook, progress_bars
 from odet.reporting.terminal import say, show_finding
 from odet.runs.files import write_text
-from odet.runs.folder import RunFolder, workspace_for
+from odet.runs.folder import RunFolder, find_checkpoint, workspace_for
 from odet.runs.mirror import BACKLOG
 from odet.runs.options import Options
 from odet.runs.publishing import PublishHook
@@ -130,7 +130,7 @@ def _build(
         compare_experiments(start.checkpoint, runner.settings, must_match=start.is_automatic)
         runner.resume_opened(start.checkpoint)
     elif cfg.get("load_from"):
-        runner.load_checkpoint(find_on_bucket(cfg.load_from))
+        runner.load_checkpoint(find_checkpoint(cfg.load_from))
     return runner
 
 
@@ -181,6 +181,8 @@ def _run(runner: Runner, cfg: Config, name: str, folder: RunFolder) -> str:
             runner.run_workflow()
     except BaseException as error:
         record_failure(error)
+        if not isinstance(error, Exception) and result.newest:
+            say(f"A resumed run will go on from {folder.path / result.newest['weights']}.")
         raise
     if is_main():
         result.finish(runner)
