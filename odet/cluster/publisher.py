@@ -62,6 +62,7 @@ class Publisher:
             # A checkpoint that is sent may name a best one as its own, so none is skipped.
             if target not in superseded or target.name.startswith("best_"):
                 self._put(file, target)
+            file.unlink()  # At once, since the run may be waiting for this place in the backlog.
         for target in superseded:
             mount.remove(target)
 
