@@ -90,6 +90,13 @@ def test_a_job_that_cannot_start_says_why(train, variables, arguments, named):
     assert named in train(*arguments, status=2)
 
 
+def test_ranks_that_cannot_meet_leave_the_rehearsal_to_the_first(cli):
+    for rank, has_report in (("1", False), ("0", True)):
+        os.environ.update(RANK=rank, WORLD_SIZE="2")
+        assert cli("train", "tiny.py", "--debug").status == 0
+        assert Path("work_dirs/tiny/debug/report.json").exists() == has_report
+
+
 def test_an_attempt_does_not_see_what_an_earlier_one_left(monkeypatch):
     store, ranks = torch.distributed.HashStore(), threading.local()
     monkeypatch.setattr(job, "rank", lambda: ranks.own)

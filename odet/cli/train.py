@@ -1,6 +1,7 @@
 """`odet train`"""
 
 import argparse
+import os
 from typing import Any
 
 from odet.cli import shared
@@ -85,7 +86,7 @@ def _run_here(args: argparse.Namespace, *, rehearses: bool) -> int:
         work_dir=args.work_dir,
         device=shared.device_name(args),
         world_size=args.world_size or world_size(),
-        on_all_ranks=world_size() > 1,
+        on_all_ranks=world_size() > 1 and "MASTER_ADDR" in os.environ,
         overwrite=args.overwrite,
         trust_checkpoint=args.trust_checkpoint,
         strict=args.strict,
@@ -94,6 +95,8 @@ def _run_here(args: argparse.Namespace, *, rehearses: bool) -> int:
     if not rehearses:
         start_training(args.config, options)
         return 0
+    if rank() != 0 and not options.on_all_ranks:
+        return 0  # The ranks cannot meet, so rank 0 rehearses alone.
     verdict = run_rehearsal(args.config, options).verdict
     # Rank 0 speaks for all. A launcher would kill it at another's failure, before its report.
     return 1 if verdict == "fail" and rank() == 0 else 0
