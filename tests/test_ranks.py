@@ -249,7 +249,8 @@ def test_a_signal_to_the_launcher_ends_its_ranks(sent):
 
 
 def test_a_rehearsal_on_two_ranks_finds_what_one_cannot(python):
-    command = ("-m", "odet", "train", variant(ACTS), "--nproc", 2)
+    weights = "load_from = 'torchvision://resnet18'"  # Not cached, so no rank gets them.
+    command = ("-m", "odet", "train", variant(ACTS + weights), "--nproc", 2)
     passed = python(*command)
     report = read_json("work_dirs/variant/debug/report.json")
     assert passed.status == 0, passed.output

@@ -44,6 +44,8 @@ def install() -> None:
     # torch.load now refuses the NumPy scores in stock checkpoints, and MMCV cannot allow them.
     CheckpointLoader.register_scheme("", load_from_local, force=True)
     mmcv_checkpoint.load_url = _load_url
+    # Ranks would meet at a barrier around a download, which hangs if one skips it or is alone.
+    mmcv_checkpoint.get_dist_info = lambda: (0, 1)
     CheckpointLoader.register_scheme("hf://", load_from_hub, force=True)
 
 
