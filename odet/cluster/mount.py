@@ -159,13 +159,17 @@ def put(source: Path, target: Path) -> None:
         _write_new(source, target)
 
 
-def finish_replacing(file: Path) -> None:
-    """If `file` is a spare that a killed `put` left behind, complete or undo that `put`."""
+def finish_replacing(file: Path) -> bool:
+    """If `file` is a spare that a killed `put` left behind, complete or undo that `put`.
+
+    Returns whether it was one.
+    """
     if spare := _SPARE.fullmatch(file.name):
         target = file.with_name(spare["name"])
         if retried(file.stat, file).st_size == int(spare["size"]):
             retried(lambda: _write_verified(file, target), target)
         remove(file)
+    return spare is not None
 
 
 def _write_new(source: Path, target: Path) -> None:

@@ -165,10 +165,8 @@ class Evaluation(EvalHook, EngineHook):
             return
         wind_down()
         self._score_is_owed = True
-        if runner.checkpoint_hook is not None:
-            runner.checkpoint_hook._save_checkpoint(runner)
-        elif must:
-            runner.save_checkpoint(runner.work_dir)
+        if must or runner.checkpoint_hook is not None:
+            runner.save_now()
 
 
 def _delete_other_bests(best: Path) -> None:

@@ -139,6 +139,13 @@ class Runner(BaseRunner):
             self._rank_states = ()
         meet()
 
+    def save_now(self) -> None:
+        """Save out of turn, as the checkpoint hook would if there is one."""
+        if self.checkpoint_hook is not None:
+            self.checkpoint_hook._save_checkpoint(self)
+        elif self.rank == 0:
+            self.save_checkpoint(self.work_dir)
+
     def save_checkpoint(
         self,
         out_dir: str,

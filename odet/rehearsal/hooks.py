@@ -115,10 +115,7 @@ class Witness(EngineHook):
             lambda: self._checkpoint is None or self._checkpoint[0] != runner.progress.iter
         ):
             with runner.saving_together():
-                if runner.checkpoint_hook is not None:
-                    runner.checkpoint_hook._save_checkpoint(runner)
-                elif runner.rank == 0:
-                    runner.save_checkpoint(runner.work_dir)
+                runner.save_now()
         if saved := from_main(lambda: self._checkpoint):  # Else the user's runner has its own way.
             raise Paused(saved[1])
         self._pauses = False

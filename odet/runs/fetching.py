@@ -17,10 +17,10 @@ def fetch_earlier_files(folder: Path, checkpoints: CheckpointFiles, stage: Stage
     """Copy them, so that a hook that appends loses nothing. Link those that are large."""
     stage.local(folder).mkdir(parents=True)
     listing = partial(mount.retried, partial(_earlier_files, folder, checkpoints), folder)
-    if is_main():
-        for file in listing():
-            mount.finish_replacing(file)
-    for file in listing():
+    files = listing()
+    if is_main() and [file for file in files if mount.finish_replacing(file)]:
+        files = listing()
+    for file in files:
         mount.retried(partial(_fetch, file, checkpoints.names, stage), file)
 
 

@@ -129,6 +129,7 @@ class RunFolder:
         """Where to save the config that runs: never over a file that the user wrote."""
         path = self.local / f"{name}.py"
         text = path.read_bytes() if path.is_file() else b""
+        # An empty one is what a kill leaves on a bucket.
         is_users = text and not text.startswith(HEADER.partition(",")[0].encode())
         return self.local / f"{name}.saved.py" if is_users else path
 

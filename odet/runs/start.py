@@ -73,10 +73,10 @@ def decide_start(folder: RunFolder, root: Section, *, overwrite: bool) -> Start:
 
 def _from_newest(folder: RunFolder) -> Start:
     newest, damaged = folder.newest_checkpoint()
-    result = folder.result()
+    result, is_finished = folder.result(), folder.is_finished()
     # A kill during the very first save leaves a short file, which the result never listed.
     had_none = bool(result) and not result.get("models")
-    if not (newest or had_none or folder.is_finished()):
+    if not (newest or had_none or is_finished):
         raise OdetError(
             "None of the folder's checkpoints can be read.",
             code="damaged-checkpoint",
@@ -86,7 +86,7 @@ def _from_newest(folder: RunFolder) -> Start:
     last = Path(result.get("models", {}).get("last_1", {}).get("weights", "")).name
     lost_its_end = newest is not None and last in (Path(found.where).name for found in damaged)
     notes = (replace(found, severity="note", remedy="It was passed over.") for found in damaged)
-    return Start(folder.is_finished() and not lost_its_end, newest, True, (*notes,))
+    return Start(is_finished and not lost_its_end, newest, is_automatic=True, findings=(*notes,))
 
 
 def compare_experiments(saved: Checkpoint, settings: dict[str, str], *, must_match: bool) -> None:
