@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from odet.data.coco import write_coco
+from odet.data.formats.coco import write_coco
 from odet.data.standins import draw_standins
 
 EPOCHS = 6

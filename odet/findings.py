@@ -6,6 +6,8 @@ from difflib import get_close_matches
 from typing import Literal, Self
 
 Severity = Literal["error", "warning", "note"]
+SEVERITIES = ("error", "warning", "note")
+Verdict = Literal["pass", "warn", "fail"]
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,13 @@ class Finding:
     def within(self, file: str | None) -> Self:
         """The same finding, with its config key placed in a file."""
         return replace(self, where=f"{file}: {self.where}") if file else self
+
+
+def verdict_of(findings: Iterable[Finding], *, strict: bool) -> Verdict:
+    severities = {finding.severity for finding in findings}
+    if "error" in severities or (strict and "warning" in severities):
+        return "fail"
+    return "warn" if "warning" in severities else "pass"
 
 
 class OdetError(Exception):

@@ -13,9 +13,9 @@ from hypothesis import HealthCheck, settings
 import odet
 from odet.cli import main
 from odet.compat.stack import package_folder
-from odet.data.coco import write_coco
+from odet.data.formats.coco import write_coco
+from odet.data.formats.voc import write_voc
 from odet.data.standins import draw_standins
-from odet.data.voc import write_voc
 from odet.flags import FLAG_NAMES, environment_restored
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # Threads that outnumber the cores spin against each other.
@@ -73,6 +73,7 @@ def project(request, template, tmp_path, monkeypatch):
         for name in (*FLAG_NAMES, *(f"ODET_{name}" for name in FLAG_NAMES), *inherited):
             os.environ.pop(name, None)
         os.environ["TORCH_HOME"] = str(tmp_path / "torch_home")
+        os.environ["XDG_CACHE_HOME"] = str(tmp_path / ".cache")
         if not request.node.get_closest_marker("gpu"):
             os.environ["CUDA_VISIBLE_DEVICES"] = ""
             monkeypatch.setattr(torch.cuda, "is_available", lambda: False)

@@ -1,5 +1,7 @@
 """What can be told from a config alone."""
 
+from collections.abc import Sequence
+
 from odet.config.dump import has_source
 from odet.config.outputs import saving_hooks
 from odet.config.sections import Section, flatten
@@ -20,7 +22,7 @@ def require_sections(root: Section, *keys: str) -> None:
             )
 
 
-def require_trainable(root: Section, splits: list[str]) -> None:
+def require_trainable(root: Section, splits: Sequence[str]) -> None:
     """Raise unless the config has all that a training run is built from."""
     require_sections(root, "model", "optimizer", *(f"data.{split}" for split in splits))
     runner_settings(root)

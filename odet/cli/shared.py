@@ -2,12 +2,14 @@
 
 import argparse
 import os
+from pathlib import Path
 from typing import Any
 
 from odet.cluster.launchers import LAUNCHERS, adopt_launcher, ranks_per_node, world_size
 from odet.cluster.mount import patience
 from odet.cluster.spawn import follow_launcher, start_ranks
 from odet.config.load import find_config_file
+from odet.config.settings import SEEDS
 from odet.findings import UsageError
 from odet.flags import flags_on
 
@@ -25,7 +27,20 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def add_assignments(parser: Any, *flags: str, dest: str, help: str) -> None:
+def seed(text: str) -> int:
+    if not text.isdecimal() or int(text) not in SEEDS:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0 to {SEEDS[-1]}")
+    return int(text)
+
+
+def path(text: str) -> Path:
+    """As it may be typed on Windows."""
+    return Path(text if os.path.lexists(text) else text.replace("\\", "/")).expanduser()
+
+
+def add_assignments(
+    parser: Any, *flags: str, dest: str, help: str, metavar: str = "KEY=VALUE"
+) -> None:
     parser.add_argument(
         *flags,
         dest=dest,
@@ -33,13 +48,21 @@ def add_assignments(parser: Any, *flags: str, dest: str, help: str) -> None:
         action="extend",
         type=assignment,
         default=[],
-        metavar="KEY=VALUE",
+        metavar=metavar,
         help=help,
     )
 
 
-def add_config_arguments(parser: argparse.ArgumentParser, *old_spellings: str) -> None:
-    parser.add_argument("config", help="an MMCV .py config, or mmdet::FAMILY/FILE.py")
+def add_images_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--images",
+        type=path,
+        metavar="FOLDER",
+        help="where the pictures are, if they are not found",
+    )
+
+
+def add_override_arguments(parser: argparse.ArgumentParser, *old_spellings: str) -> None:
     add_assignments(
         parser, "--cfg-options", *old_spellings, dest="assignments", help="override settings"
     )
@@ -51,6 +74,11 @@ def add_config_arguments(parser: argparse.ArgumentParser, *old_spellings: str) -
         metavar="KEY=VALUE",
         help="override one setting, such as a.b.0.c=1; repeatable",
     )
+
+
+def add_config_arguments(parser: argparse.ArgumentParser, *old_spellings: str) -> None:
+    parser.add_argument("config", help="an MMCV .py config, or mmdet::FAMILY/FILE.py")
+    add_override_arguments(parser, *old_spellings)
     parser.add_argument("--pdb", action="store_true", help="open the debugger at a crash")
     parser.add_argument(
         "--trust-checkpoint",

@@ -7,7 +7,6 @@ from typing import Any
 from odet.cli import shared
 from odet.cluster.launchers import cluster_sign, rank, world_size
 from odet.config.overrides import parse_assignments
-from odet.config.settings import SEEDS
 from odet.rehearsal.entry import run_rehearsal
 from odet.reporting.terminal import say
 from odet.runs.entry import start_training
@@ -18,10 +17,15 @@ SUMMARY = "Rehearse a config, or train it."
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_config_arguments(parser, "--options")
-    parser.add_argument("--seed", type=_seed, help="default: the config's, else drawn and recorded")
+    parser.add_argument(
+        "--seed", type=shared.seed, help="default: the config's, else drawn and recorded"
+    )
     parser.add_argument("--diff-seed", action="store_true", help="seed each rank's model apart")
     parser.add_argument("--deterministic", action="store_true", help="use repeatable kernels")
     parser.add_argument("--no-validate", action="store_true", help="do not evaluate")
+    parser.add_argument(
+        "--no-data-checks", action="store_true", help="do not check annotations or pictures"
+    )
     parser.add_argument(
         "--auto-scale-lr", action="store_true", help="scale the rate with the total batch size"
     )
@@ -46,12 +50,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     devices.add_argument(
         "--gpus", type=shared.positive, metavar="N", help="MMDetection's; must be 1"
     )
-
-
-def _seed(text: str) -> int:
-    if not text.isdecimal() or int(text) not in SEEDS:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0 to {SEEDS[-1]}")
-    return int(text)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -115,6 +113,7 @@ def _settings_from_flags(args: argparse.Namespace) -> dict[str, Any]:
         "diff_seed": args.diff_seed,
         "deterministic": args.deterministic,
         "no_validate": args.no_validate,
+        "no_data_checks": args.no_data_checks,
         "auto_scale_lr.enable": args.auto_scale_lr,
         "auto_resume": args.auto_resume,
         "resume_from": args.resume_from,

@@ -25,7 +25,7 @@ def setup() -> None:
         stack.import_mmdet()
         stack.import_todd()
 
-        from odet.compat import checkpoints, configs, datasets, devices, hooks, runners
+        from odet.compat import annotations, checkpoints, configs, datasets, devices, hooks, runners
 
-        for module in (checkpoints, configs, datasets, devices, hooks, runners):
+        for module in (annotations, checkpoints, configs, datasets, devices, hooks, runners):
             module.install()

@@ -1,20 +1,17 @@
 """Mend MMDetection's data sets, and let a data set's config ask for a subset."""
 
-import json
 from multiprocessing.pool import ThreadPool
-from pathlib import Path
 from typing import Any
 
 import mmcv
 import numpy as np
 from mmcv.utils import build_from_cfg
 from mmdet.core.evaluation import mean_ap
-from mmdet.datasets import VOCDataset, XMLDataset, builder, custom, xml_style
-from mmdet.datasets.api_wrappers import COCO, COCOeval
+from mmdet.datasets import VOCDataset, XMLDataset, builder, custom
+from mmdet.datasets.api_wrappers import COCOeval
 
 from odet.compat import subsets
 
-_stock_coco_init = COCO.__init__
 _stock_summarize = COCOeval.summarize
 
 
@@ -23,10 +20,8 @@ def install() -> None:
     vars(np).update(int=int, float=float)
     # In place, not as registered subclasses: users derive from the stock classes.
     VOCDataset.__init__ = _init_voc
-    COCO.__init__ = _init_coco
     COCOeval.summarize = _summarize
-    for module in (custom, xml_style):
-        module.mmcv = _MMCVReadingLists()
+    custom.mmcv = _MMCVReadingLists()
     # Spawned scoring processes would import MMDetection without `setup()`, and hang the pool.
     mean_ap.Pool = ThreadPool
     builder.build_from_cfg = _build_subset
@@ -36,15 +31,6 @@ def _init_voc(self: VOCDataset, **kwargs: Any) -> None:
     """The stock class refuses a folder with no year in its path. Only 2007 is scored apart."""
     XMLDataset.__init__(self, **kwargs)
     self.year = 2007 if "VOC2007" in self.img_prefix else 2012
-
-
-def _init_coco(self: COCO, annotation_file: str | None = None) -> None:
-    """pycocotools decodes by the locale and rejects a BOM; `json` reads bytes correctly."""
-    _stock_coco_init(self)
-    if annotation_file is not None:
-        self.dataset = json.loads(Path(annotation_file).read_bytes())
-        self.createIndex()
-        self.img_ann_map, self.cat_img_map = self.imgToAnns, self.catToImgs
 
 
 def _summarize(self: COCOeval) -> None:

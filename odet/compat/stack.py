@@ -93,7 +93,7 @@ def import_todd() -> None:
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Importing makes a million lasting objects, which the collector would scan again and again."""
+    """Imports and annotations make millions of objects, which it would scan again and again."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -45,11 +45,16 @@ def locations(source: Section) -> dict[str, Any]:
     }
 
 
+def is_on_disk(reader: Section) -> bool:
+    """Whether a data set or a transform reads plain files, not through a storage client."""
+    return reader.get("file_client_args", {}).get("backend", "disk") == "disk"
+
+
 def missing_paths(root: Section, split: str) -> dict[str, Path]:
     """The split's files and folders that are not on this machine, by config key."""
     missing = {}
     for source in sources(root, split):
-        if source.get("file_client_args", {}).get("backend", "disk") != "disk":
+        if not is_on_disk(source):
             continue
         for name in _REQUIRED_PATHS:
             value = source.get(name, [])

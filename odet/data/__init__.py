@@ -1,1 +1,1 @@
-"""Annotations in memory and on disk. Nothing here imports torch."""
+"""Annotations and pictures, in memory and on disk. Nothing here imports torch."""

@@ -25,16 +25,15 @@ def draw_standins(folder: Path, classes: Sequence[str], count: int, seed: int = 
         for label in itertools.islice(labels, _SHAPES_A_PICTURE):
             instances.append(_diamond(classes[label], rng))
             colour = ImageColor.getrgb(f"hsl({360 * label // len(classes)}, 80%, 60%)")
-            ImageDraw.Draw(canvas).polygon(instances[-1].outline, fill=colour)
+            ImageDraw.Draw(canvas).polygon(instances[-1].mask[0], fill=colour)
         name = f"standin_{seed}_{number}.jpg"
         canvas.save(folder / name)
-        pictures.append(Picture(name, _WIDTH, _HEIGHT, tuple(instances)))
-    return Annotations(tuple(classes), tuple(pictures))
+        pictures.append(Picture(name, _WIDTH, _HEIGHT, instances))
+    return Annotations(list(classes), pictures)
 
 
 def _diamond(class_name: str, rng: random.Random) -> Instance:
     width, height = rng.randrange(50, 130, 2), rng.randrange(50, 130, 2)
     left, top = rng.randrange(1, _WIDTH - width), rng.randrange(1, _HEIGHT - height)
     right, bottom, x, y = left + width, top + height, left + width // 2, top + height // 2
-    outline = ((x, top), (right, y), (x, bottom), (left, y))
-    return Instance(class_name, (left, top, right, bottom), outline)
+    return Instance.outlined(class_name, [[x, top, right, y, x, bottom, left, y]])

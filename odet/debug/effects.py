@@ -19,7 +19,7 @@ from odet.flags import FLAG_NAMES, flags_on, set_default
 # A run with one of these does not train on the experiment's data.
 DATA_CUTTING_FLAGS = ("TRAIN_WITH_VAL_DATASET", "LESS_DATA", "LESS_BBOXES")
 
-_DEFAULT_LIMITS = {"pictures": 4, "boxes": 5}
+_DEFAULT_LIMITS = {"pictures": 4, "boxes": 5, "picture_seconds": 5}
 _BATCH_SIZE = 2
 _SAMPLED_REGIONS = 16
 _CANDIDATES = 100
@@ -42,7 +42,7 @@ def apply_flags(root: Section) -> None:
 
 
 def limit(root: Section, name: str) -> int:
-    """How many pictures or boxes count as a few: `debug_config`'s number, or the default."""
+    """How much counts as little: `debug_config`'s number, or the default."""
     limits = {**_DEFAULT_LIMITS, **root.get("debug_config", {})}
     for key, value in limits.items():
         if key not in _DEFAULT_LIMITS or type(value) is not int or value < 1:
@@ -51,7 +51,9 @@ def limit(root: Section, name: str) -> int:
                 code="bad-config",
                 where=f"debug_config.{key}",
                 remedy=did_you_mean(
-                    key, _DEFAULT_LIMITS.keys() - {key}, "Set pictures or boxes to 1 or more."
+                    key,
+                    _DEFAULT_LIMITS.keys() - {key},
+                    f"Set one of {list(_DEFAULT_LIMITS)} to 1 or more.",
                 ),
             )
     return limits[name]

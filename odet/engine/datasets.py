@@ -10,6 +10,7 @@ from mmdet.datasets import build_dataset, replace_ImageToTensor
 from odet.config import splits
 from odet.config.sections import Section, plain
 from odet.config.settings import loader_settings
+from odet.data.names import Role
 from odet.engine.quiet import prints_logged
 
 
@@ -26,7 +27,7 @@ def workflow(cfg: Config) -> list[tuple[str, int]]:
     return [(phase, length) for phase, length in cfg.get("workflow", [("train", 1)])]
 
 
-def used_splits(cfg: Config) -> list[str]:
+def used_splits(cfg: Config) -> list[Role]:
     validates = not cfg.get("no_validate") or "val" in dict(workflow(cfg))
     return ["train", "val"] if validates else ["train"]
 
@@ -51,6 +52,12 @@ def build_scored_split(cfg: Config, split: str) -> Any:
         if batched:  # Pictures of different sizes can only be batched in a DataContainer.
             source.set("pipeline", replace_ImageToTensor(source.get("pipeline")))
     return _build(root.values["data"][split])
+
+
+def build_source(source: Section, *, test_mode: bool) -> Any:
+    """One data set by itself, for its annotations."""
+    settings = {name: value for name, value in source.values.items() if name != "samples_per_gpu"}
+    return _build(settings | ({"test_mode": True} if test_mode else {}))
 
 
 def _build_val_for_loss(cfg: Config) -> Any:
@@ -92,8 +99,8 @@ def configured_names(dataset: Any) -> tuple[str, ...]:
     return tuple(getattr(next(built_sources(dataset)), "CLASSES", None) or ())
 
 
-def label_names(dataset: Any) -> tuple[str, ...]:
-    """The name of each label. For COCO files the order is the file's, whatever `classes` says."""
+def known_labels(dataset: Any) -> tuple[str, ...]:
+    """The names of the labels that its files know. A COCO file sets their order."""
     source = next(built_sources(dataset))
     configured = configured_names(source)
     categories = getattr(getattr(source, "coco", None), "cats", None)
@@ -101,7 +108,11 @@ def label_names(dataset: Any) -> tuple[str, ...]:
         return configured
     by_label = sorted(source.cat2label, key=source.cat2label.get)
     names = tuple(categories[category]["name"] for category in by_label)
-    if configured and not set(names) <= set(configured):
-        return configured  # A subclass that names its classes in some way of its own.
-    # A class that the file lacks still has an output of the model, at the end.
-    return names + tuple(name for name in configured if name not in names)
+    # A subclass may name its classes in some way of its own.
+    return configured if configured and not set(names) <= set(configured) else names
+
+
+def label_names(dataset: Any) -> tuple[str, ...]:
+    """The name of each label. A class that the file lacks still has an output, at the end."""
+    known = known_labels(dataset)
+    return known + tuple(name for name in configured_names(dataset) if name not in known)

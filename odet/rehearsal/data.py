@@ -5,7 +5,7 @@ from pathlib import Path
 from mmcv import Config
 from mmdet.datasets import DATASETS
 
-from odet.checks.data import check_datasets, list_paths
+from odet.checks.datasets import list_paths, require_usable
 from odet.compat.subsets import limit_redraws
 from odet.config.components import component_class
 from odet.config.sections import Section
@@ -83,11 +83,11 @@ def _can_read(source: Section, partner: Section) -> bool:
 def _study_real_data(cfg: Config, world_size: int, report: Report) -> int:
     """Open the splits as the real run will, which the debug flags would otherwise hide."""
     data = build_datasets(cfg)
-    report.findings += check_datasets(Section.of(cfg), data)
+    require_usable(data)
     dataset = data.train
     for source in built_sources(dataset):
         limit_redraws(source)
     for index in {0, len(dataset) - 1}:
         dataset[index]
-    report.untested.append("most pictures and annotations: only a few were opened")
+    report.untested.append("most pictures in the training pipeline: only a few went through it")
     return len(build_loader(cfg, "train", dataset, ranks=(0, world_size)))

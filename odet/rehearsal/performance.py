@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from odet.checks.config import check_savable, require_trainable
 from odet.checks.crashes import diagnose
-from odet.checks.data import check_datasets
+from odet.checks.datasets import require_class_lists, require_usable
 from odet.checks.space import check_run_space, check_writable
 from odet.cluster.devices import choose_device
 from odet.cluster.odps import check_on_bucket
@@ -32,6 +32,7 @@ from odet.findings import Finding, OdetError, UsageError
 from odet.flags import on_odps
 from odet.rehearsal import shrink
 from odet.rehearsal.data import ASSUMED_STEPS_PER_EPOCH, choose_data
+from odet.rehearsal.data_checks import check_real_data
 from odet.rehearsal.folder import LOG_FILE, debug_workspace, without_leftovers
 from odet.rehearsal.hooks import Paused, Tour, Witness
 from odet.rehearsal.limits import limits_of
@@ -73,6 +74,8 @@ class Performance:
         ):
             try:
                 self._check_config(run_folder)
+                self._clock.enter("data")
+                check_real_data(cfg, folder, self._report)
                 plan, data = self._prepare(Path(scratch), work_dir)
                 self._report.untested += limits_of(self._root, plan, self._device, self._options)
                 self._train(plan, data)
@@ -83,6 +86,7 @@ class Performance:
         """All that the debug flags would hide, on the config as written."""
         cfg, root = self._cfg, self._root
         require_trainable(root, used_splits(cfg))
+        require_class_lists(root, used_splits(cfg))
         scale_learning_rate(root, self._options.world_size or 1)
         build_optimizer_hook(cfg)
         if not cfg.get("no_validate"):
@@ -106,7 +110,6 @@ class Performance:
 
     def _prepare(self, scratch: Path, work_dir: Path) -> tuple[Plan, Datasets]:
         cfg, root = self._cfg, self._root
-        self._clock.enter("data")
         if cfg.get("seed") is None:
             root.set("seed", from_main(draw_seed))
         steps = choose_data(cfg, root, scratch, self._options.world_size or 1, self._report)
@@ -122,9 +125,7 @@ class Performance:
         if self._options.pdb:  # A debugger cannot stop in a worker.
             load_in_main_process(root)
         data = build_datasets(cfg)
-        findings = check_datasets(root, data)
-        if steps is None:  # Otherwise the real splits have had these checks.
-            self._report.findings += findings
+        require_usable(data)
 
         self._clock.enter("build")
         self._resumed = take_resumed_checkpoint(root, self._report)

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from odet.config.sections import Change
-from odet.findings import Finding
+from odet.findings import Finding, Verdict, verdict_of
 
 FORMAT_VERSION = 1
 STAGES = ("config", "data", "build", "train", "evaluate", "checkpoint", "resume")
@@ -28,11 +28,8 @@ class Report:
     untested: list[str] = field(default_factory=list)
 
     @property
-    def verdict(self) -> Literal["pass", "warn", "fail"]:
-        severities = {finding.severity for finding in self.findings}
-        if "error" in severities or (self.strict and "warning" in severities):
-            return "fail"
-        return "warn" if "warning" in severities else "pass"
+    def verdict(self) -> Verdict:
+        return verdict_of(self.findings, strict=self.strict)
 
     def to_dict(self) -> dict[str, Any]:
         return {

@@ -5,14 +5,14 @@ from typing import Any
 
 from mmdet.datasets import DATASETS, CocoDataset, VOCDataset, XMLDataset
 
-from odet.checks.data import list_paths
+from odet.checks.datasets import list_paths
 from odet.checks.tracebacks import describe
 from odet.config.components import component_class
 from odet.config.sections import Section
 from odet.config.splits import missing_paths, sources
-from odet.data.coco import write_coco
+from odet.data.formats.coco import write_coco
+from odet.data.formats.voc import write_voc
 from odet.data.standins import draw_standins
-from odet.data.voc import write_voc
 from odet.debug.effects import limit
 from odet.engine.quiet import prints_logged
 from odet.findings import OdetError

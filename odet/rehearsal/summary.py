@@ -8,16 +8,10 @@ from rich.text import Text
 
 from odet.config.sections import Change
 from odet.rehearsal.report import Report
-from odet.reporting.terminal import console, finding_text
+from odet.reporting.terminal import console, show_list, show_outcome
 
-_STYLES = {
-    **dict.fromkeys(("passed", "pass"), "green"),
-    **dict.fromkeys(("failed", "fail"), "red"),
-    "warn": "yellow",
-    "skipped": "dim",
-}
+_STYLES = {"passed": "green", "failed": "red", "skipped": "dim"}
 _VALUE_WIDTH = 40
-_SEVERITIES = ("note", "warning", "error")  # The worst goes last, where the eye lands.
 
 
 def show_report(report: Report, file: Path) -> None:
@@ -31,19 +25,9 @@ def show_report(report: Report, file: Path) -> None:
     console.print()
     console.print(stages)
     if report.verdict != "fail":  # After a fault these would only bury it; the file has them.
-        _show_list("Changed for the rehearsal", _change_lines(report.changes))
-        _show_list("Not tested", report.untested)
-    for finding in sorted(report.findings, key=lambda f: _SEVERITIES.index(f.severity)):
-        console.print()
-        console.print(finding_text(finding))
-    verdict = (f"Verdict: {report.verdict}", f"bold {_STYLES[report.verdict]}")
-    console.print(Text.assemble("\n", verdict, f"  ({file})"))
-
-
-def _show_list(title: str, lines: list[str]) -> None:
-    console.print(f"\n{title}", style="bold")
-    for line in lines:
-        console.print(f"  {line}")
+        show_list("Changed for the rehearsal", _change_lines(report.changes))
+        show_list("Not tested", report.untested)
+    show_outcome(report.findings, report.verdict, file)
 
 
 def _change_lines(changes: list[Change]) -> list[str]:

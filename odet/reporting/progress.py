@@ -1,46 +1,14 @@
 """Show a run's progress: a bar on a terminal, plain lines elsewhere."""
 
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from datetime import timedelta
 from statistics import fmean
 from typing import Any
 
-from rich.progress import (
-    BarColumn,
-    MofNCompleteColumn,
-    Progress,
-    TextColumn,
-    TimeRemainingColumn,
-)
+from rich.progress import Progress
 
-from odet.cluster.launchers import rank
 from odet.engine.hooks import EngineHook
-from odet.reporting.terminal import console, say, scores_text
-
-
-def progress_bars() -> Progress:
-    """Bars that draw on rank 0's terminal and nowhere else."""
-    return Progress(
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
-        MofNCompleteColumn(),
-        TimeRemainingColumn(),
-        console=console,
-        transient=True,
-        # Drawn by the training loop: a drawing thread could hold a lock while a worker forks.
-        auto_refresh=False,
-        disable=rank() != 0 or not console.is_terminal,
-    )
-
-
-@contextmanager
-def counting(description: str, total: int) -> Iterator[Callable[[], None]]:
-    """A bar, and the function that advances it."""
-    with progress_bars() as bars:
-        task = bars.add_task(description, total=total)
-        yield lambda: bars.update(task, advance=1, refresh=True)
+from odet.reporting.terminal import say, scores_text
 
 
 class ProgressHook(EngineHook):

@@ -1,12 +1,15 @@
 """Lines and findings on the terminal. Users' text is never read as markup."""
 
+from collections.abc import Iterable
+
 from rich.console import Console
 from rich.text import Text
 
 from odet.cluster.launchers import rank
-from odet.findings import Finding
+from odet.findings import SEVERITIES, Finding, Verdict
 
 SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold blue"}
+_VERDICT_STYLES = {"pass": "bold green", "warn": "bold yellow", "fail": "bold red"}
 
 # Long lines are left to the terminal, so that a path can be copied or searched for whole.
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -30,6 +33,26 @@ def show_finding(finding: Finding) -> None:
     # An error may be one rank's alone.
     if finding.severity == "error" or rank() == 0:
         error_console.print(finding_text(finding))
+
+
+def show_findings(findings: Iterable[Finding]) -> None:
+    """The worst goes last, where the eye lands."""
+    for finding in sorted(findings, key=lambda finding: -SEVERITIES.index(finding.severity)):
+        console.print()
+        console.print(finding_text(finding))
+
+
+def show_outcome(findings: Iterable[Finding], verdict: Verdict, file: object) -> None:
+    show_findings(findings)
+    console.print(
+        Text.assemble("\n", (f"Verdict: {verdict}", _VERDICT_STYLES[verdict]), f"  ({file})")
+    )
+
+
+def show_list(title: str, lines: Iterable[str]) -> None:
+    console.print(f"\n{title}", style="bold")
+    for line in lines:
+        console.print(f"  {line}")
 
 
 def scores_text(scores: dict[str, float]) -> str:

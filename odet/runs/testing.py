@@ -16,7 +16,7 @@ from mmdet.datasets import CustomDataset
 from mmdet.utils import get_root_logger
 
 from odet.checks.config import require_sections
-from odet.checks.data import check_same_labels, require_data, require_pictures
+from odet.checks.datasets import check_same_labels, require_data, require_pictures
 from odet.cluster.launchers import rank
 from odet.cluster.mount import delivered, make_writable_folder
 from odet.config.load import Loaded
@@ -29,8 +29,8 @@ from odet.engine.inference import predict
 from odet.engine.loader import build_loader
 from odet.engine.model import OnDevice, build_model
 from odet.findings import UsageError
+from odet.reporting.bars import counting
 from odet.reporting.log import logging_to
-from odet.reporting.progress import counting
 from odet.reporting.terminal import say, scores_text, show_finding
 from odet.runs.files import write_json
 from odet.runs.folder import find_checkpoint

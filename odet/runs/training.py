@@ -2,7 +2,7 @@
 
 import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
 
@@ -11,7 +11,8 @@ from mmcv import Config
 
 from odet.checks.config import check_savable, require_trainable
 from odet.checks.crashes import diagnose
-from odet.checks.data import check_datasets, require_data
+from odet.checks.data.configured import check_configured
+from odet.checks.datasets import require_data, require_usable
 from odet.checks.space import check_run_space, check_space
 from odet.cluster.devices import refuse_job_without_gpu
 from odet.cluster.launchers import world_size
@@ -32,8 +33,9 @@ from odet.engine.seeding import draw_seed
 from odet.engine.state import least_checkpoint_size
 from odet.findings import Finding, OdetError, UsageError
 from odet.flags import flags_on
+from odet.reporting.bars import progress_bars
 from odet.reporting.log import logging_to
-from odet.reporting.progress import ProgressHook, progress_bars
+from odet.reporting.progress import ProgressHook
 from odet.reporting.terminal import say, show_finding
 from odet.runs.files import write_text
 from odet.runs.folder import RunFolder, find_checkpoint, workspace_for
@@ -122,8 +124,11 @@ def _settle_seed(cfg: Config, start: Start) -> None:
 def _build(
     folder: RunFolder, cfg: Config, device: torch.device, start: Start, options: Options
 ) -> Runner:
+    # A run that goes on by itself has passed the checks, and must not be held up by newer ones.
+    if not (cfg.get("no_data_checks") or (start.checkpoint and start.is_automatic)):
+        _report(from_main(lambda: _check_annotations(cfg)), options)
     data = build_datasets(cfg)
-    _report(check_datasets(Section.of(cfg), data), options)
+    require_usable(data)
     runner = build_runner(cfg, data, device, folder.workspace.twin)
     if start.checkpoint is not None:
         say(f"Resuming from {start.checkpoint.name}.")
@@ -132,6 +137,10 @@ def _build(
     elif cfg.get("load_from"):
         runner.load_checkpoint(find_checkpoint(cfg.load_from))
     return runner
+
+
+def _check_annotations(cfg: Config) -> list[Finding]:
+    return check_configured(Section.of(cfg), cfg.filename, used_splits(cfg), opening=None).findings
 
 
 def _check_space(folder: RunFolder, cfg: Config, runner: Runner) -> list[Finding]:
@@ -201,8 +210,12 @@ def _devices(runner: Runner) -> str:
     return str(device) if runner.world_size == 1 else f"{runner.world_size} x {device.type}"
 
 
-def _report(findings: Iterable[Finding], options: Options) -> None:
+def _report(findings: Sequence[Finding], options: Options) -> None:
+    """Show them all, and stop at the worst, if any is bad enough."""
+    stopping = ("error", "warning") if options.strict else ("error",)
+    worst = next((f for severity in stopping for f in findings if f.severity == severity), None)
     for finding in findings:
-        if finding.severity == "error" or (options.strict and finding.severity == "warning"):
-            raise OdetError.of(finding)
-        show_finding(finding)
+        if finding is not worst and is_main():
+            show_finding(finding)
+    if worst is not None:
+        raise OdetError.of(worst)

@@ -1,0 +1,160 @@
+"""Check the data that a config names, as its data sets and pipelines will use it."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from mmdet.datasets import DATASETS, PIPELINES, CocoDataset, CustomDataset, XMLDataset
+from mmdet.datasets.pipelines import FilterAnnotations, LoadAnnotations, LoadImageFromFile
+
+from odet.checks.data.built import read_built
+from odet.checks.data.classes import check_classes
+from odet.checks.data.heads import check_class_count, class_heads
+from odet.checks.data.report import DataReport
+from odet.checks.data.subject import BUILT, Subject, Use
+from odet.checks.data.suite import Opening, check_splits
+from odet.compat.stack import collector_paused
+from odet.config import splits
+from odet.config.components import component_class, is_kind
+from odet.config.sections import Section, plain
+from odet.data.annotations import Annotations
+from odet.data.finder import Finder
+from odet.data.formats.coco import read_coco
+from odet.data.formats.voc import VocFolders
+from odet.data.layouts.coco_files import find_pictures
+from odet.data.names import Role, tidy
+from odet.data.problems import Problem, Tally
+from odet.data.splits import Split
+from odet.engine.datasets import build_source, configured_names
+from odet.findings import OdetError
+
+_READING = ("load_annotations", "get_ann_info", "_parse_ann_info", "_filter_imgs")
+_DRAWING = ("__getitem__", "prepare_train_img", "prepare_test_img", "pre_pipeline")
+_UNTURNED = ("unchanged", "color_ignore_orientation", "grayscale_ignore_orientation")
+# As mmdet.datasets.builder parts a data set whose `ann_file` is a list.
+_PARTED = ("ann_file", "img_prefix", "seg_prefix", "proposal_file")
+
+
+def check_configured(
+    root: Section, name: str, roles: Sequence[Role], opening: Opening | None
+) -> DataReport:
+    """`roles` are the splits to read. The model is compared with `classes` even if none is."""
+    report = DataReport(name)
+    with collector_paused():
+        for role in roles:
+            parts = [part for source in splits.sources(root, role) for part in _parts(source)]
+            for number, part in enumerate(parts, 1):
+                label = role if len(parts) == 1 else f"{role}_{number}"
+                if subject := _subject(root, part, role, label, report.untested):
+                    report.subjects.append(subject)
+        report.problems += check_class_count(root, report.subjects)
+        report.problems += check_classes(report.subjects)
+        check_splits(report, opening)
+    return report
+
+
+def _parts(source: Section) -> Iterator[Section]:
+    files = source.get("ann_file")
+    if not isinstance(files, list | tuple):
+        yield source
+        return
+    listed = [name for name in _PARTED if isinstance(source.get(name), list | tuple)]
+    for index in range(len(files)):
+        values = plain(source.values) | {name: source.get(name)[index] for name in listed}
+        values.pop("separate_eval", None)
+        yield Section(values, source.key)
+
+
+def _subject(
+    root: Section, source: Section, role: Role, name: str, untested: list[str]
+) -> Subject | None:
+    cls: Any = component_class(source.values, DATASETS)
+    if cls is None or not issubclass(cls, CustomDataset):
+        untested.append(f"the files of {source.key}: its class is no CustomDataset")
+        return None
+    classes = cls.get_classes(source.get("classes")) or ()
+    file = Path(source.get("data_root", ""), source.get("ann_file", ""))
+    split = Split(name, role, _format(cls, source, classes), str(file), Annotations([], []))
+    if split.format == BUILT:
+        dataset = build_source(source, test_mode=role != "train")
+        if (annotations := read_built(dataset, splits.transforms(root, role))) is None:
+            untested.append(f"the files of {source.key}: {cls.__name__} keeps them its own way")
+            return None
+        untested.append(f"ids, masks and filters of {source.key}: {cls.__name__} reads its own way")
+        split.annotations, classes = annotations, configured_names(dataset)
+    else:
+        _read(split, source, file)
+    use = _use(root, source, cls, split, tuple(map(tidy, classes)))
+    if not use.opens_pictures:
+        untested.append(f"the pictures of {source.key}: no stock LoadImageFromFile reads them here")
+    return Subject(split, use)
+
+
+def _format(cls: Any, source: Section, classes: Sequence[str]) -> str:
+    """odet's readers stand in for a class that has left MMDetection's reading as it is."""
+    # An `__init__` of the user's own may choose other files or classes than the config shows.
+    is_as_configured = cls.__init__.__module__.startswith(("mmdet.", "odet."))
+    if is_as_configured and splits.is_on_disk(source) and len(set(classes)) == len(classes):
+        for name, stock in (("COCO", CocoDataset), ("VOC", XMLDataset)):
+            if _inherits(cls, stock, _READING):
+                return name
+    return BUILT
+
+
+def _inherits(cls: type, stock: type, methods: Sequence[str]) -> bool:
+    return all(getattr(cls, name, None) is getattr(stock, name, None) for name in methods)
+
+
+def _read(split: Split, source: Section, file: Path) -> None:
+    prefix, tally = Path(source.get("data_root", ""), source.get("img_prefix", "")), Tally()
+    try:
+        if split.format == "COCO":
+            split.annotations = read_coco(file, tally)
+            find_pictures(split.annotations, Finder(prefix))
+        else:
+            folders = VocFolders(
+                prefix / source.get("ann_subdir", "Annotations"),
+                prefix / source.get("img_subdir", "JPEGImages"),
+            )
+            pictures = folders.read_list(file, tally)
+            names = {instance.class_name for picture in pictures for instance in picture.instances}
+            split.annotations = Annotations(sorted(names), pictures)
+    except OdetError as error:
+        split.problems.append(Problem(error.finding))
+    split.problems += tally.problems(split.where)
+
+
+def _use(root: Section, source: Section, cls: type, split: Split, classes: tuple[str, ...]) -> Use:
+    own, steps = list(source.walk("pipeline")), splits.transforms(root, str(split.role))
+    # Only as the first step: one before it may choose another file.
+    loader = own[0] if own and _is_stock(own[0], LoadImageFromFile) else None
+    is_scored = not root.get("no_validate") and _inherits(cls, CocoDataset, ["evaluate"])
+    return Use(
+        key=source.key,
+        classes=classes or None,
+        masks=None if split.format == BUILT else _masks(root, own, split.role),
+        drops_empty_pictures=source.get("filter_empty_gt", True),
+        least_box_side=source.get("min_size", 0),
+        filters_boxes=any(is_kind(step.values, PIPELINES, FilterAnnotations) for step in steps),
+        scores_every_class=is_scored and split.role == "val" and bool(class_heads(root)),
+        opens_pictures=loader is not None
+        and splits.is_on_disk(loader)
+        and _inherits(cls, CustomDataset, _DRAWING),
+        turns_pictures=loader is None or loader.get("color_type") not in _UNTURNED,
+    )
+
+
+def _masks(
+    root: Section, steps: list[Section], role: Role | None
+) -> Literal["bitmaps", "polygons"] | None:
+    if role != "train":
+        metrics = root.get("evaluation", {}).get("metric") or ()
+        return "bitmaps" if "segm" in metrics else None
+    for step in steps:
+        if _is_stock(step, LoadAnnotations) and step.get("with_mask"):
+            return "bitmaps" if step.get("poly2mask", True) else "polygons"
+    return None
+
+
+def _is_stock(step: Section, cls: type) -> bool:
+    return component_class(step.values, PIPELINES) is cls

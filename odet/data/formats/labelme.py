@@ -1,0 +1,112 @@
+"""LabelMe's JSON, which AnyLabeling and others write too."""
+
+import base64
+import io
+import math
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+from msgspec import Struct
+from PIL import Image
+from pycocotools import mask as mask_codec
+
+from odet.data.annotations import Instance, Picture, extent
+from odet.data.formats.faults import BAD_RECORD, NO_OBJECT
+from odet.data.names import tidy
+from odet.data.parsing import is_set, parse_json, side, unreadable
+from odet.data.pictures import MOST_PIXELS
+from odet.data.problems import Tally
+
+_LEAST_POINTS = {
+    **dict.fromkeys(("rectangle", "circle", "mask"), 2),
+    **dict.fromkeys(("polygon", "rotation", "oriented_rectangle"), 3),
+}
+_CIRCLE_CORNERS = 32  # A multiple of four, so that the polygon spans the circle's box.
+
+
+class _Shape(Struct):
+    label: str | int | None = None
+    points: list[tuple[float, float]] = []
+    shape_type: str | None = None
+    group_id: str | int | None = None
+    difficult: Any = None
+    mask: str | None = None
+
+
+class _File(Struct, rename="camel"):
+    shapes: list[_Shape]
+    image_path: str | None = None
+    image_data: str | None = None
+    image_width: Any = None
+    image_height: Any = None
+
+
+def read_labelme_file(file: Path, tally: Tally) -> Picture:
+    """The picture as the file names and sizes it. Its `file` is set if it is embedded."""
+    try:
+        content = msgspec.convert(parse_json(file), _File, strict=False)
+    except msgspec.ValidationError as error:
+        raise unreadable(file, f"It is not in LabelMe's format: {error}.") from None
+    size = side(content.image_width), side(content.image_height)
+    picture = Picture(content.image_path or "", *size, source=str(file))
+    picture.file = str(file) if content.image_data else None
+    groups: dict[tuple[str, Any], Instance] = {}
+    for index, shape in enumerate(content.shapes):
+        kind, place = (shape.shape_type or "polygon").lower(), f"shapes[{index}]"
+        if kind not in _LEAST_POINTS:
+            tally.add(NO_OBJECT, f"{file}, {place}: {kind} {shape.label!r}", picture)
+            continue
+        try:
+            instance = _instance(shape, kind, picture)
+        except (OSError, ValueError, OverflowError, Image.DecompressionBombError) as error:
+            tally.add(BAD_RECORD, f"{file}, {place}: {error}", picture)
+            continue
+        instance.place, instance.difficult = place, is_set(shape.difficult)
+        # Outlines with one label and one group are the parts of one object.
+        is_part = shape.group_id is not None and isinstance(instance.segmentation, list)
+        key = (instance.class_name, shape.group_id)
+        whole = groups.setdefault(key, instance) if is_part else instance
+        if whole is instance:
+            picture.instances.append(instance)
+        else:
+            whole.segmentation += instance.segmentation
+            whole.box = Instance.outlined(whole.class_name, whole.segmentation).box
+    return picture
+
+
+def _instance(shape: _Shape, kind: str, picture: Picture) -> Instance:
+    name = tidy("" if shape.label is None else shape.label)
+    if not name:
+        raise ValueError("the shape has no label")
+    if len(shape.points) < _LEAST_POINTS[kind]:
+        raise ValueError(f"a {kind} needs {_LEAST_POINTS[kind]} points, not {len(shape.points)}")
+    points = _circle(*shape.points[:2]) if kind == "circle" else shape.points
+    outline = [[coordinate for point in points for coordinate in point]]
+    if kind == "rectangle":  # Dragged from any corner.
+        return Instance.between(name, extent(outline))
+    if kind == "mask":
+        return _painted(name, shape.mask or "", extent(outline), picture)
+    return Instance.outlined(name, outline)
+
+
+def _circle(centre: tuple[float, float], edge: tuple[float, float]) -> list[tuple[float, float]]:
+    (x, y), radius = centre, math.dist(centre, edge)
+    angles = (math.tau * step / _CIRCLE_CORNERS for step in range(_CIRCLE_CORNERS))
+    return [
+        (round(x + radius * math.cos(a), 2), round(y + radius * math.sin(a), 2)) for a in angles
+    ]
+
+
+def _painted(name: str, png: str, corners: tuple[float, ...], picture: Picture) -> Instance:
+    """The mask is a small PNG picture, whose place the points give."""
+    if not 0 < picture.width * picture.height <= MOST_PIXELS:
+        raise ValueError("a mask needs a sound imageWidth and imageHeight")
+    patch = Image.open(io.BytesIO(base64.b64decode(png))).convert("L")
+    left, top = int(corners[0]), int(corners[1])
+    canvas = Image.new("L", (picture.width, picture.height))
+    canvas.paste(patch, (left, top))
+    encoded = mask_codec.encode(np.asfortranarray(np.asarray(canvas) > 0, dtype=np.uint8))
+    mask = {"size": encoded["size"], "counts": encoded["counts"].decode()}
+    return Instance(name, (left, top, *patch.size), mask)

@@ -1,0 +1,112 @@
+"""The PASCAL VOC format. Corners are taken as written, with no shift by one pixel."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from lxml import etree
+
+from odet.data.annotations import Annotations, Instance, Picture
+from odet.data.finder import PICTURE_SUFFIXES, Finder
+from odet.data.formats.faults import BAD_RECORD, BROKEN_FILE, MISSING_FILE
+from odet.data.names import tidy
+from odet.data.parsing import is_set, number, numbered_lines, parse_xml, side, unreadable
+from odet.data.pictures import measure
+from odet.data.problems import Tally
+from odet.findings import OdetError
+
+_CORNERS = ("xmin", "ymin", "xmax", "ymax")
+_SUFFIXES = "|".join(map(re.escape, (*PICTURE_SUFFIXES, ".xml", ".json")))
+# A list's line may be a file's name, PaddleX's pair of files, or a name and a class's flag.
+_LISTED = re.compile(rf"(?:.+?(?:{_SUFFIXES})\s+)?(.+?)(?:{_SUFFIXES}|\s+-?[01])?", re.IGNORECASE)
+
+
+def read_voc_file(file: Path, tally: Tally) -> Picture:
+    """The picture as the file names and sizes it."""
+    root = parse_xml(file)
+    if root.tag == "annotations" and root.find("meta") is not None:
+        remedy = "Export the task as COCO, PASCAL VOC or YOLO."
+        raise unreadable(file, "It is in CVAT's own format.", remedy)
+    size = side(root.findtext("size/width")), side(root.findtext("size/height"))
+    picture = Picture(tidy(root.findtext("filename") or ""), *size, source=str(file))
+    for entry in root.findall("object") + root.findall("objects/object"):
+        name, place = tidy(entry.findtext("name") or ""), f"line {entry.sourceline}"
+        texts = [entry.findtext(f"bndbox/{corner}") for corner in _CORNERS]
+        corners: Any = tuple(map(number, texts))
+        if not name:
+            tally.add(BAD_RECORD, f"{file}, {place}: the object has no <name>", picture)
+        elif None in corners:
+            wrong = corners.index(None)
+            state = "missing" if texts[wrong] is None else f"{texts[wrong]!r}, not a number"
+            text = f"{file}, {place}: <{_CORNERS[wrong]}> of <bndbox> is {state}"
+            tally.add(BAD_RECORD, text, picture)
+        else:
+            difficult = is_set(entry.findtext("difficult"))
+            picture.instances.append(
+                Instance.between(name, corners, place=place, difficult=difficult)
+            )
+    return picture
+
+
+def listed_name(line: str) -> str:
+    """The annotation file that a list's line means, without its suffix."""
+    return match[1] if (match := _LISTED.fullmatch(line)) else line
+
+
+class VocFolders:
+    """The two folders that `XMLDataset` reads."""
+
+    def __init__(self, annotations: Path, pictures: Path) -> None:
+        self._annotations, self._pictures = Finder(annotations), Finder(pictures)
+
+    def read(self, line: str, tally: Tally) -> Picture:
+        """The picture that a list's line names."""
+        found = self._annotations.find(f"{line}.xml") or self._annotations.find(
+            f"{listed_name(line)}.xml"
+        )
+        if found is None:
+            raise FileNotFoundError(self._annotations.path(f"{line}.xml"))
+        picture, stem = read_voc_file(Path(self._annotations.path(found)), tally), found[:-4]
+        # The XML's own name goes first: <filename> is often stale after files were renamed.
+        name = self._pictures.find_picture(stem) or self._pictures.find(picture.name)
+        picture.name, picture.file = name or f"{stem}.jpg", name and self._pictures.path(name)
+        measure(picture)
+        return picture
+
+    def read_list(self, file: Path, tally: Tally) -> list[Picture]:
+        pictures = []
+        for line_number, line in numbered_lines(file):
+            try:
+                pictures.append(self.read(line, tally))
+            except FileNotFoundError as error:
+                tally.add(MISSING_FILE, f"line {line_number}: {error}")
+            except OdetError as error:
+                tally.add(BROKEN_FILE, str(error))
+        return pictures
+
+
+def write_voc(annotations: Annotations, folder: Path, split_file: Path) -> None:
+    """Write an XML file a picture into `folder`, and list them in `split_file`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    names = [Path(picture.name).stem for picture in annotations.pictures]
+    for name, picture in zip(names, annotations.pictures, strict=True):
+        content = etree.tostring(_element(picture), encoding="utf-8", pretty_print=True)
+        (folder / f"{name}.xml").write_bytes(content)
+    split_file.write_text("".join(f"{name}\n" for name in names), encoding="utf-8")
+
+
+def _element(picture: Picture) -> etree._Element:
+    root = etree.Element("annotation")
+    _add_fields(root, filename=picture.name)
+    _add_fields(etree.SubElement(root, "size"), width=picture.width, height=picture.height, depth=3)
+    for instance in picture.instances:
+        entry = etree.SubElement(root, "object")
+        _add_fields(entry, name=instance.class_name, difficult=int(instance.difficult))
+        corners = dict(zip(_CORNERS, instance.corners, strict=True))
+        _add_fields(etree.SubElement(entry, "bndbox"), **corners)
+    return root
+
+
+def _add_fields(parent: etree._Element, **fields: object) -> None:
+    for tag, value in fields.items():
+        etree.SubElement(parent, tag).text = str(value)

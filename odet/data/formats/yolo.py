@@ -1,0 +1,92 @@
+"""The YOLO format: a line an object, in fractions of the picture as it is shown."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from odet.data.annotations import Instance, Picture
+from odet.data.formats.faults import BAD_RECORD
+from odet.data.parsing import number, numbered_lines
+from odet.data.problems import Kind, Tally
+
+_PIXELS = Kind(
+    "box-convention",
+    "error",
+    "Lines that are not in fractions of the picture",
+    "Divide x and width by the picture's width, and y and height by its height.",
+)
+_UNKNOWN_LABEL = Kind(
+    "unknown-id",
+    "error",
+    "Lines whose class number is past the end of the class list",
+    "Add the names to the list, or correct the numbers: they count from 0.",
+)
+_MORE_THAN_A_BOX = Kind(
+    "unsupported-shape",
+    "note",
+    "Lines with a score or keypoints, of which only the box is read",
+    "Nothing need change for detection.",
+)
+_LARGEST_FRACTION = 2.0  # A box may hang over the edge.
+_DECIMALS = 2  # Of a pixel. Six decimals of a fraction leave noise below that.
+
+
+@dataclass(frozen=True)
+class Dialect:
+    classes: list[str] | None
+    """Without a list, a class is called by its number."""
+    has_keypoints: bool = False
+
+
+def is_label_line(line: str) -> bool:
+    fields = _fields(line)
+    return len(fields) >= 5 and all(number(field) is not None for field in fields[1:5])
+
+
+def read_yolo_file(file: Path, picture: Picture, dialect: Dialect, tally: Tally) -> None:
+    """Add the file's objects to a picture that has its size."""
+    for line_number, line in numbered_lines(file):
+        if line.startswith("#"):
+            continue
+        where = f"{file}, line {line_number}"
+        numbers: list[Any] = [number(field) for field in _fields(line)]
+        label, *values = numbers or [None]
+        if None in numbers or label is None or label < 0 or not label.is_integer():
+            tally.add(BAD_RECORD, f"{where}: not a class number and coordinates: {line}", picture)
+            continue
+        if dialect.classes is not None and label >= len(dialect.classes):
+            tally.add(
+                _UNKNOWN_LABEL, f"{where}: class {label:g} of {len(dialect.classes)}", picture
+            )
+            continue
+        if len(values) == 5 or (dialect.has_keypoints and len(values) > 4):
+            tally.add(_MORE_THAN_A_BOX, where)
+            values = values[:4]
+        if len(values) < 4 or len(values) % 2:
+            tally.add(BAD_RECORD, f"{where}: {len(values)} coordinates are no box or polygon")
+        elif max(values) > _LARGEST_FRACTION:
+            tally.add(_PIXELS, f"{where}: {line}", picture)
+        else:
+            name = str(int(label)) if dialect.classes is None else dialect.classes[int(label)]
+            picture.instances.append(_instance(name, values, picture, f"line {line_number}"))
+
+
+def _fields(line: str) -> list[str]:
+    """Commas part the numbers, unless spaces do: then they are decimal commas."""
+    fields = [field.strip(",;") for field in line.split()]
+    if len(fields) >= 5:
+        return [field.replace(",", ".") for field in fields if field]
+    return [field for field in re.split(r"[,;\s]+", line) if field]
+
+
+def _instance(name: str, values: list[float], picture: Picture, place: str) -> Instance:
+    is_box = len(values) == 4
+    if is_box:
+        x, y, width, height = values
+        values = [x - width / 2, y - height / 2, x + width / 2, y + height / 2]
+    sides = (picture.width, picture.height)
+    pixels: Any = [round(value * sides[i % 2], _DECIMALS) + 0.0 for i, value in enumerate(values)]
+    if is_box:
+        return Instance.between(name, pixels, place=place)
+    return Instance.outlined(name, [pixels], place=place)

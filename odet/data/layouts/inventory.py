@@ -1,0 +1,110 @@
+"""What lies below a folder, and which of it belongs together."""
+
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from functools import cache, cached_property
+from pathlib import Path
+
+from odet.data.finder import PICTURE_SUFFIXES, Finder
+from odet.data.names import Role, fold, role_of, stem_key, words
+
+_DEEPEST = 8
+_HEAD = 2**20
+_SKIPPED = ("__MACOSX", "__pycache__", "node_modules", "work_dirs")
+_PICTURE_WORDS = frozenset(("images", "jpegimages", "image", "imgs", "img", "pictures", "photos"))
+# Such words are what parallel folders differ by: images/train and labels/train.
+_KIND_WORDS = _PICTURE_WORDS | {"labels", "label", "annotations", "annotation", "xml", "xmls"}
+
+
+class Inventory:
+    def __init__(self, source: Path, pictures: Path | None) -> None:
+        self.root = source if source.is_dir() else source.parent
+        self.only = None if source.is_dir() else source
+        self.unread: list[Path] = []
+        self.pictures: dict[Path, list[str]] = {}
+        """The names in each folder that has any."""
+        self.finder = cache(Finder)
+        self._files: defaultdict[str, list[Path]] = defaultdict(list)
+        for folder, names in _walk(self.root):
+            self._add_files(folder, names)
+            if pictures is None:
+                self._add_pictures(folder, names)
+        for top in [pictures] if pictures else [] if self.pictures else self._neighbours():
+            for folder, names in _walk(top):
+                self._add_pictures(folder, names)
+
+    def files(self, *suffixes: str) -> list[Path]:
+        return [file for suffix in suffixes for file in self._files[suffix]]
+
+    def picture_files(self, folder: Path) -> list[str]:
+        return list(map(self.finder(folder).path, self.pictures[folder]))
+
+    def label(self, path: Path) -> str:
+        return Path(os.path.relpath(path, self.root)).as_posix()
+
+    def role(self, path: Path) -> Role | None:
+        return role_of(self.label(path)) or role_of(self.root.absolute().name)
+
+    @cached_property
+    def folders_by_stem(self) -> dict[str, list[Path]]:
+        folders = defaultdict(list)
+        for folder, names in self.pictures.items():
+            for name in names:
+                folders[stem_key(name)].append(folder)
+        return dict(folders)
+
+    def _add_files(self, folder: Path, names: list[str]) -> None:
+        for name in names:
+            if not name.lower().endswith(PICTURE_SUFFIXES):
+                self._files[f".{name.rpartition('.')[2].lower()}"].append(folder / name)
+
+    def _add_pictures(self, folder: Path, names: list[str]) -> None:
+        if pictures := [name for name in names if name.lower().endswith(PICTURE_SUFFIXES)]:
+            self.pictures[folder] = pictures
+
+    def _neighbours(self) -> list[Path]:
+        """Beside a folder of annotations alone, those that are named as pictures' folders are."""
+        parent = Path(os.path.normpath(self.root / ".."))
+        return [
+            folder
+            for folder in sorted(parent.glob("*/"))
+            if fold(folder.name) in _PICTURE_WORDS or role_of(folder.name)
+        ]
+
+
+def _walk(top: Path) -> Iterator[tuple[Path, list[str]]]:
+    for folder, inner, names in os.walk(top, followlinks=True):
+        path = Path(folder)
+        goes_on = len(path.parts) - len(top.parts) < _DEEPEST
+        inner[:] = sorted(
+            name
+            for name in inner
+            if goes_on
+            and not (name.startswith(".") or name in _SKIPPED)
+            and not path.resolve().is_relative_to((path / name).resolve())  # A link that loops.
+        )
+        yield path, sorted(name for name in names if not name.startswith("."))
+
+
+def head(file: Path) -> bytes:
+    """The start of a file, for telling its kind. Without zero bytes, UTF-16 shows it too."""
+    try:
+        with file.open("rb") as stream:
+            return stream.read(_HEAD).replace(b"\0", b"")
+    except OSError:
+        return b""  # Whatever reads it will say why.
+
+
+def distance(one: Path | str, other: Path | str) -> int:
+    """By how many words two paths differ."""
+    difference = Counter(words(str(one)))
+    difference.subtract(words(str(other)))
+    return sum(abs(count) for word, count in difference.items() if word not in _KIND_WORDS)
+
+
+def nearest_first(place: Path, folders: Iterable[Path]) -> list[Path]:
+    """`folders` names a folder once for each picture in it that `place` asks for."""
+    votes = Counter(folders)
+    most = max(votes.values(), default=0)
+    return sorted(votes, key=lambda at: (votes[at] < most / 2, distance(place, at), -votes[at]))

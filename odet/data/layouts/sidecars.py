@@ -1,0 +1,179 @@
+"""Read the formats that have an annotation file for each picture: VOC, YOLO and LabelMe."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from odet.data.annotations import Annotations, Picture
+from odet.data.formats import class_lists
+from odet.data.formats.faults import BROKEN_FILE, NAMESAKES
+from odet.data.formats.labelme import read_labelme_file
+from odet.data.formats.voc import read_voc_file
+from odet.data.formats.yolo import Dialect, is_label_line, read_yolo_file
+from odet.data.layouts.coco_files import json_format
+from odet.data.layouts.grouping import Group, group_entries, split_lists
+from odet.data.layouts.inventory import Inventory, head
+from odet.data.layouts.pairing import Entry, pair_with_pictures
+from odet.data.names import path_parts, stem_key
+from odet.data.pictures import measure
+from odet.data.problems import Kind, Tally
+from odet.data.splits import Split
+from odet.findings import OdetError
+
+_VOC_TAG = re.compile(rb"<(\w+:)?(annotation|bndbox)", re.IGNORECASE)
+_NO_CLASS_LIST = Kind(
+    "missing-class-list",
+    "warning",
+    "Folders of labels with no list of class names, so that numbers stand in",
+    "Put classes.txt there or above, with a name a line; or data.yaml, or obj.names.",
+)
+_UNLISTED_CLASS = Kind(
+    "unknown-class",
+    "warning",
+    "Class names that the class list lacks, and that go last",
+    "Add them to the list, or correct their spelling.",
+)
+
+
+def read_sidecars(inventory: Inventory) -> list[Split]:
+    if inventory.only is not None and inventory.only.suffix.lower() == ".json":
+        return []
+    reader, by_format, splits = _Reader(inventory), _annotation_files(inventory), []
+    for name, files in by_format.items():
+        if files and (inventory.only is None or name == "YOLO"):
+            others = [file for other in by_format if other != name for file in by_format[other]]
+            splits += reader.splits(name, files, split_lists(inventory, files, others))
+    return splits
+
+
+def _annotation_files(inventory: Inventory) -> dict[str, list[Path]]:
+    """A format holds for a whole folder, so that a damaged file in it is not passed over."""
+
+    def has_picture(file: Path) -> bool:
+        return stem_key(file.name) in inventory.folders_by_stem
+
+    def is_labelme(file: Path) -> bool:
+        return json_format(file) == "LabelMe"
+
+    texts = [file for file in inventory.files(".txt") if not class_lists.is_class_list(file)]
+    jsons = [file for file in inventory.files(".json") if json_format(file) != "COCO"]
+    voc = _in_folders_with(inventory.files(".xml"), lambda file: _VOC_TAG.search(head(file)))
+    yolo = [f for f in _in_folders_with(texts, _has_labels) if has_picture(f) or _has_labels(f)]
+    labelme = [f for f in _in_folders_with(jsons, is_labelme) if has_picture(f) or is_labelme(f)]
+    beside_pictures = filter(has_picture, jsons)
+    inventory.unread += sorted({*inventory.files(".xml"), *beside_pictures} - {*voc, *labelme})
+    return {"VOC": voc, "YOLO": yolo, "LabelMe": labelme}
+
+
+def _in_folders_with(files: Iterable[Path], tells: Callable[[Path], object]) -> list[Path]:
+    by_folder = defaultdict(list)
+    for file in files:
+        by_folder[file.parent].append(file)
+    return [file for inside in by_folder.values() if any(map(tells, inside)) for file in inside]
+
+
+def _has_labels(file: Path) -> bool:
+    return any(map(is_label_line, head(file).decode(errors="replace").strip().splitlines()[:5]))
+
+
+class _Reader:
+    def __init__(self, inventory: Inventory) -> None:
+        self._inventory = inventory
+        self._dialect = cache(self._dialect_in)
+        texts = inventory.files(".names", ".labels", ".txt")
+        self._class_lists = {f.parent: f for f in reversed(texts) if class_lists.is_class_list(f)}
+        self._settings: dict[Path, dict[str, Any]] = {}
+        for file in inventory.files(".yaml", ".yml"):
+            may_name_classes = inventory.only in (None, file) and b"names" in head(file)
+            if may_name_classes and (settings := class_lists.read_settings(file)):
+                self._settings[file] = settings
+
+    def splits(self, format_name: str, files: list[Path], listings: list[Path]) -> list[Split]:
+        is_yolo = format_name == "YOLO"
+        entries = pair_with_pictures(files, self._inventory, with_backgrounds=is_yolo)
+        groups = group_entries(
+            entries, self._inventory, self._settings if is_yolo else {}, listings
+        )
+        pictures = [self._read_group(group, format_name) for group in groups]
+        lists = self._lists_for({file.parent for file in files}, groups[0].tally, is_yolo=is_yolo)
+        classes = _classes(lists, pictures, groups[0].tally)
+        return [
+            Split(
+                group.name,
+                group.role,
+                format_name,
+                group.where,
+                Annotations(classes, read),
+                group.tally.problems(group.where),
+            )
+            for group, read in zip(groups, pictures, strict=True)
+        ]
+
+    def _read_group(self, group: Group, format_name: str) -> list[Picture]:
+        pictures = []
+        for entry in group.entries:
+            try:
+                pictures.append(self._read(entry, format_name, group.tally))
+            except OdetError as error:
+                group.tally.add(BROKEN_FILE, f"{error.finding.where}: {error.finding.message}")
+        return pictures
+
+    def _read(self, entry: Entry, format_name: str, tally: Tally) -> Picture:
+        file = entry.annotation
+        if file is None or format_name == "YOLO":
+            picture = Picture("", 0, 0, source=str(file) if file else None)
+        else:
+            picture = (read_voc_file if format_name == "VOC" else read_labelme_file)(file, tally)
+        self._place(picture, entry)
+        measure(picture)
+        if file is not None and format_name == "YOLO":
+            read_yolo_file(file, picture, self._dialect(file.parent), tally)
+        return picture
+
+    def _place(self, picture: Picture, entry: Entry) -> None:
+        finder = self._inventory.finder(entry.folder)
+        declared = finder.find(picture.name)
+        # The name inside the file may be stale, but it tells a.jpg from a.png.
+        is_current = declared and stem_key(declared) == entry.stem
+        if name := (declared if is_current else entry.picture or declared):
+            picture.name, picture.file = name, finder.path(name)
+        else:
+            picture.name = (path_parts(picture.name) or [f"{entry.path.stem}.jpg"])[-1]
+
+    def _dialect_in(self, folder: Path) -> Dialect:
+        """A data.yaml goes before a plain list, and a near one before one further up."""
+        above = [folder, *folder.parents]
+        files = [file for at in above for file in self._settings if file.parent == at]
+        if files:
+            settings = self._settings[files[0]]
+            return Dialect(settings["names"], has_keypoints="kpt_shape" in settings)
+        file = next((self._class_lists[at] for at in above if at in self._class_lists), None)
+        return Dialect(class_lists.read_class_list(file) if file else None)
+
+    def _lists_for(self, folders: set[Path], tally: Tally, *, is_yolo: bool) -> list[list[str]]:
+        lists: list[list[str]] = []
+        for folder in sorted(folders):
+            names = self._dialect(folder).classes
+            if names is None and is_yolo:
+                tally.add(_NO_CLASS_LIST, str(folder))
+            elif names is not None and names not in lists:
+                lists.append(names)
+                for name in sorted({name for name in names if names.count(name) > 1}):
+                    tally.add(NAMESAKES, f"{name!r} in the class list of {folder}")
+        return lists
+
+
+def _classes(lists: list[list[str]], splits: list[list[Picture]], tally: Tally) -> list[str]:
+    """One list for all splits: the listed names, then any others in a fixed order."""
+    listed = class_lists.without_markers([name for names in lists for name in names])
+    first_seen: dict[str, Picture] = {}
+    for picture in (picture for pictures in splits for picture in pictures):
+        for instance in picture.instances:
+            first_seen.setdefault(instance.class_name, picture)
+    others = sorted(first_seen.keys() - set(listed), key=lambda n: (n.isdecimal() and len(n), n))
+    for name in others if listed else ():
+        tally.add(_UNLISTED_CLASS, f"{name!r}, as in {first_seen[name].source}", first_seen[name])
+    return list(dict.fromkeys(listed + others))

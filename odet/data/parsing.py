@@ -1,0 +1,99 @@
+"""Parse a user's file, or say why not. The limits keep a hostile file from costing much."""
+
+import codecs
+import json
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import yaml
+from lxml import etree
+
+from odet.findings import OdetError
+
+LARGEST_XML = LARGEST_YAML = 16 * 2**20
+LARGEST_TEXT = 256 * 2**20
+
+
+def unreadable(file: Path, message: str, remedy: str = "") -> OdetError:
+    remedy = remedy or "Mend it at that place, or export it again: it may be cut short."
+    return OdetError(message, code="broken-annotations", where=str(file), remedy=remedy)
+
+
+def parse_json(file: Path, fast_type: Any = Any) -> Any:
+    """A `fast_type` where the file is strict JSON of that shape, and plain values otherwise."""
+    with _explained(file):
+        content = file.read_bytes().removeprefix(codecs.BOM_UTF8)
+        try:
+            return msgspec.json.decode(content, type=fast_type, strict=False)
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            return json.loads(content)  # It takes the NaN that Python writes, and counts lines.
+
+
+def parse_xml(file: Path) -> etree._Element:
+    """The root, with every tag in lower case and without its namespace."""
+    parser = etree.XMLParser(resolve_entities=False, remove_comments=True, remove_pis=True)
+    with _explained(file, LARGEST_XML):
+        root = etree.fromstring(file.read_bytes().lstrip(), parser)
+    declarations: Any = root.getroottree().docinfo.internalDTD
+    if declarations is not None and declarations.entities():
+        message = "It declares XML entities, which odet does not expand."
+        raise unreadable(file, message, "Remove the DOCTYPE, and write the text out.")
+    for element in root.iter("*"):
+        element.tag = element.tag.rpartition("}")[2].lower()
+    return root
+
+
+def parse_yaml(file: Path) -> Any:
+    """Every value is a string, so that a class may be called `no` or `1.10`."""
+    with _explained(file, LARGEST_YAML):
+        return yaml.load(file.read_bytes(), yaml.BaseLoader)
+
+
+def numbered_lines(file: Path) -> list[tuple[int, str]]:
+    """The lines that are not blank, stripped."""
+    with _explained(file, LARGEST_TEXT):
+        lines = file.read_text(encoding="utf-8-sig").split("\n")
+    return [(number, line.strip()) for number, line in enumerate(lines, 1) if line.strip()]
+
+
+def number(value: Any) -> float | None:
+    """A finite number, which may be quoted."""
+    try:
+        return result if math.isfinite(result := float(value)) else None
+    except (TypeError, ValueError, OverflowError):
+        return None
+
+
+def side(value: Any) -> int:
+    """A picture's width or height; 0 where the file gives no usable one."""
+    return max(round(number(value) or 0), 0)
+
+
+def is_set(flag: Any) -> bool:
+    return str(flag).strip().lower() in ("1", "1.0", "true", "yes")
+
+
+@contextmanager
+def _explained(file: Path, largest: float = math.inf) -> Iterator[None]:
+    try:
+        if file.stat().st_size > largest:
+            message = f"It is above the limit of {largest // 2**20} MB for such a file."
+            raise unreadable(file, message, "Check that it is the right file.")
+        yield
+    except OSError as error:
+        message = f"It cannot be read: {error.strerror}."
+        raise unreadable(file, message, "Restore it, or give yourself access.") from None
+    except UnicodeDecodeError as error:
+        message = f"It is not UTF-8 text: see byte {error.start:,}."
+        raise unreadable(file, message, "Save it as UTF-8.") from None
+    except RecursionError:
+        message = "It is nested too deeply for an annotation file."
+        raise unreadable(file, message, "Check that it is the right file.") from None
+    except etree.XMLSyntaxError as error:
+        raise unreadable(file, f"It cannot be parsed: {error.msg}.") from None
+    except (ValueError, yaml.YAMLError) as error:
+        raise unreadable(file, f"It cannot be parsed: {' '.join(str(error).split())}.") from None

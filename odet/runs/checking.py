@@ -1,0 +1,89 @@
+"""Check a folder's or a config's data alone, and write the result."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from odet.checks.data.report import DataReport
+from odet.checks.data.suite import Opening, check_folder
+from odet.cluster.mount import delivered
+from odet.config.load import Loaded, config_name
+from odet.config.sections import Section
+from odet.config.splits import locations, missing_paths, sources
+from odet.data.names import Role
+from odet.data.problems import Problem
+from odet.data.survey import users_cache
+from odet.findings import OdetError
+from odet.reporting.bars import counting
+from odet.reporting.check_page import check_page
+from odet.reporting.check_summary import show_check
+from odet.runs.entry import diagnosed, run_environment
+from odet.runs.files import write_json, write_text
+from odet.runs.options import Options
+
+CHECK_FOLDER = "check"
+JSON_FILE, PAGE_FILE = "check.json", "check.html"
+
+
+def every_picture() -> Opening:
+    return Opening([users_cache()], counting)
+
+
+def check_data_folder(
+    source: Path, pictures: Path | None, out: Path | None, *, strict: bool
+) -> bool:
+    """Returns whether it passed."""
+    try:
+        report = check_folder(source, pictures, every_picture())
+    except OdetError as error:
+        if error.exit_status != 1:
+            raise
+        report = DataReport(str(source), problems=[Problem(error.finding)])
+    name = source.resolve().name if source.is_dir() else source.stem
+    return _deliver(report, out or Options().run_folder(name) / CHECK_FOLDER, strict=strict)
+
+
+def check_config_data(
+    config: str, overrides: Mapping[str, Any], out: Path | None, *, strict: bool
+) -> bool:
+    """Returns whether it passed."""
+    options = Options(overrides=overrides)
+    with run_environment(), diagnosed(config, options) as loaded:
+        report = _check_loaded(loaded, config)
+        folder = options.run_folder(config_name(config), loaded.cfg.get("work_dir"))
+        return _deliver(report, out or folder / CHECK_FOLDER, strict=strict)
+
+
+def _check_loaded(loaded: Loaded, name: str) -> DataReport:
+    # These need what loading imports.
+    from odet.checks.config import require_sections
+    from odet.checks.data.configured import check_configured
+    from odet.checks.datasets import absent_data, require_class_lists
+    from odet.engine.datasets import used_splits
+
+    root = Section.of(loaded.cfg)
+    require_sections(root, "data")
+    needed = [role for role in used_splits(loaded.cfg) if sources(root, role)]
+    roles: list[Role] = [*needed, "test"] if _has_own_test_split(root) else needed
+    here = [role for role in roles if not missing_paths(root, role)]
+    require_class_lists(root, here)
+    report = check_configured(root, name, here, every_picture())
+    findings = loaded.findings + absent_data(root, needed)
+    report.problems[:0] = map(Problem, findings)
+    if "test" in roles and "test" not in here:
+        report.untested.append("data.test: not on this machine")
+    return report
+
+
+def _has_own_test_split(root: Section) -> bool:
+    test, val = ([locations(source) for source in sources(root, role)] for role in ("test", "val"))
+    return bool(test) and test != val
+
+
+def _deliver(report: DataReport, out: Path, *, strict: bool) -> bool:
+    report.strict = strict
+    with delivered(out) as folder:
+        write_json(folder / JSON_FILE, report.to_dict())
+        write_text(folder / PAGE_FILE, check_page(report))
+    show_check(report, str(out / PAGE_FILE))
+    return report.verdict != "fail"
