@@ -70,7 +70,8 @@ def number(value: Any) -> float | None:
 
 def side(value: Any) -> int:
     """A picture's width or height; 0 where the file gives no usable one."""
-    return max(round(number(value) or 0), 0)
+    whole = value if type(value) is int else round(number(value) or 0)
+    return whole if 0 < whole < 2**31 else 0
 
 
 def is_set(flag: Any) -> bool:

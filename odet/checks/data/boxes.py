@@ -5,9 +5,14 @@ from dataclasses import replace
 import numpy as np
 
 from odet.checks.data.subject import Flags, Subject
-from odet.data.formats.faults import BAD_RECORD
 from odet.data.problems import Kind, Problem
 
+_ABSURD = Kind(
+    "bad-record",
+    "error",
+    "Boxes with a coordinate that is no finite number",
+    "Correct them, or delete them.",
+)
 _FRACTIONS = Kind(
     "box-convention",
     "warning",
@@ -63,18 +68,18 @@ _REPEATED = Kind(
 )
 _EDGE = 2.0  # Pixels. Tools differ by one on where a picture ends.
 _LEAST_EVIDENCE = 5
+_LARGEST = 1e18  # An area must fit in the float32 that training uses.
 
 
 def check_boxes(subject: Subject) -> list[Problem]:
     boxes = subject.boxes
-    with np.errstate(invalid="ignore"):
-        absurd = subject.is_wanted & ~(np.abs(boxes) < np.finfo(np.float32).max).all(axis=1)
+    absurd = subject.is_wanted & ~((boxes > -_LARGEST) & (boxes < _LARGEST)).all(axis=1)
     sound = subject.is_judged & ~absurd
     positive = (boxes[:, 2] > 0) & (boxes[:, 3] > 0)
     fractions = sound & subject.is_empty & positive & (boxes <= 1).all(axis=1)
     inverted = sound & ((boxes[:, 2] < 0) | (boxes[:, 3] < 0))
     return [
-        *subject.found(BAD_RECORD, absurd),
+        *subject.found(_ABSURD, absurd),
         *subject.found(_fatal_if_most(_FRACTIONS, fractions, sound), fractions),
         *subject.found(_fatal_if_most(_INVERTED, inverted, sound), inverted),
         *_check_empty(subject, sound & subject.is_empty & ~fractions & ~inverted, sound),
@@ -118,11 +123,11 @@ def _check_placement(subject: Subject, among: Flags) -> list[Problem]:
 
 
 def _check_repeats(subject: Subject, among: Flags) -> list[Problem]:
-    indices = np.flatnonzero(among)
-    columns = [column[indices] for column in (subject.owners, subject.labels, *subject.boxes.T)]
-    # Equal rows get equal keys, and one key sorts far faster than six.
-    weights = np.sqrt([2, 3, 5, 7, 11, 13])
-    order = np.argsort(sum(map(np.multiply, columns, weights)), kind="stable")
-    same = np.logical_and.reduce([np.diff(column[order]) == 0 for column in columns])
-    repeats = sorted(indices[order[1:][same]].tolist())
-    return subject.found(_REPEATED.unless_rare(len(repeats), len(indices)), repeats)
+    columns = (subject.owners, subject.labels, *subject.boxes.T)
+    with np.errstate(all="ignore"):
+        # Equal rows get equal keys, and one key sorts far faster than six.
+        keys = sum(map(np.multiply, columns, np.sqrt([2, 3, 5, 7, 11, 13])))
+        order = np.argsort(keys, kind="stable")
+        same = np.logical_and.reduce([np.diff(column[order]) == 0 for column in columns])
+    repeats = sorted(order[1:][same & among[order[1:]]].tolist())
+    return subject.found(_REPEATED.unless_rare(len(repeats), among.sum()), repeats)

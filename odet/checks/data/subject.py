@@ -52,7 +52,7 @@ class Subject:
         numbers = {name: number for number, name in enumerate(split.annotations.classes)}
         self.labels = _column(map(numbers.__getitem__, self._each("class_name")), np.intp)
         sides = chain.from_iterable((picture.width, picture.height) for picture in self.pictures)
-        self.picture_sizes = _column(sides, float).reshape(-1, 2)
+        self.picture_sizes = _column(sides, np.int32).reshape(-1, 2)
 
     @property
     def has_config(self) -> bool:
@@ -74,7 +74,7 @@ class Subject:
         return dict(zip(classes, counts.tolist(), strict=True))
 
     @cached_property
-    def bounds(self) -> NDArray[np.float64]:
+    def bounds(self) -> NDArray[np.int32]:
         """The width and height of each box's picture."""
         return self.picture_sizes[self.owners]
 
@@ -96,17 +96,20 @@ class Subject:
     @cached_property
     def share_inside(self) -> NDArray[np.float64]:
         """Of each box's area, in its picture."""
-        start, size = self.boxes[:, :2], self.boxes[:, 2:]
+        share = np.ones(len(self.instances))
         with np.errstate(all="ignore"):
-            shares = (np.minimum(start + size, self.bounds) - np.maximum(start, 0)).clip(0) / size
-            return shares[:, 0] * shares[:, 1]
+            for axis in (0, 1):
+                start, size = self.boxes[:, axis], self.boxes[:, axis + 2]
+                inside = np.minimum(start + size, self.bounds[:, axis]) - np.maximum(start, 0)
+                share *= inside.clip(0) / size
+        return share
 
     @cached_property
     def dropped_pictures(self) -> dict[str, Flags]:
         """By reason, the pictures that MMDetection leaves out of training."""
         if not self.is_trained_on or self.split.format == BUILT:
             return {}
-        shortest = self.picture_sizes.min(axis=1, initial=np.inf)
+        shortest = self.picture_sizes.min(axis=1, initial=_LEAST_SIDE)
         has_none = np.bincount(self.owners[self.is_wanted], minlength=len(self.pictures)) == 0
         return _exclusive(
             {

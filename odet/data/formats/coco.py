@@ -107,8 +107,8 @@ def interpret(document: Any, file: Path, tally: Tally) -> Annotations:
     names = _class_names(content.categories or [], tally)
     pictures = _pictures(content.images, document.get("images"), tally)
     _count_shared_ids(records, tally)
-    _add_instances(records, document.get("annotations"), _ById(pictures), _ById(names), tally)
     classes = _merge_namesakes(names, records, tally)
+    _add_instances(records, document.get("annotations"), _ById(pictures), _ById(names), tally)
     return Annotations(classes, list(pictures.values()), document)
 
 
@@ -166,7 +166,9 @@ def _pictures(
             continue
         picture = Picture(image.file_name, side(image.width), side(image.height))
         picture.record = originals[index] if originals else None
-        key = image.id if str(id_key(image.id)) != str(image.id) else id_key(image.id)
+        key = image.id
+        if isinstance(key, str) and str(id_key(key)) == key:  # "007" may be another than 7.
+            key = id_key(key)
         if key in pictures and fold(pictures[key].name) != fold(picture.name):
             tally.add(_SHARED_PICTURE_ID, f"id {key}: {pictures[key].name} and {picture.name}")
         pictures[key] = picture
@@ -174,7 +176,10 @@ def _pictures(
 
 
 def _count_shared_ids(records: list[_Annotation[Any]], tally: Tally) -> None:
-    counts = Counter([record.id for record in records])
+    ids = [record.id for record in records]
+    if len(set(ids)) == len(ids):
+        return
+    counts = Counter(ids)
     shared: dict[_Scalar, list[str]] = {
         key: [] for key, count in counts.items() if count > 1 and key is not None
     }
@@ -192,7 +197,9 @@ def _add_instances(
     names: _ById[str],
     tally: Tally,
 ) -> None:
-    for index, record in enumerate(records):
+    records.reverse()
+    for index in range(len(records)):
+        record = records.pop()  # So that its memory serves the next instance.
         place = f"[{index}]" if record.id is None else record.id
         picture, name = pictures[record.image_id], names[record.category_id]
         if record.image_id is None or record.category_id is None:

@@ -1,0 +1,84 @@
+"""All annotation checks on a file of COCO train2017's size, as a ratio to pycocotools loading it."""
+
+import argparse
+import json
+import math
+import random
+import tempfile
+from pathlib import Path
+from statistics import median
+
+from rehearsal_time import measure
+
+PICTURES, POLYGONS, CLASSES = 118_000, 860_000, 80
+WIDTH, HEIGHT = 640, 480
+PEER = "import sys; from pycocotools.coco import COCO; COCO(sys.argv[1] + '/train.json')"
+OURS = """
+import sys; from pathlib import Path; from odet.checks.data.suite import check_folder
+report = check_folder(Path(sys.argv[1]), pictures=None, opening=None)
+assert report.verdict == "pass", report.findings
+assert len(report.subjects[0].instances) == int(sys.argv[2])
+"""
+
+
+def generate(folder: Path, share: float, corners: int) -> int:
+    """Returns the number of polygons. The pictures are empty files, which these checks only list."""
+    rng, pictures, polygons = random.Random(0), int(PICTURES * share), int(POLYGONS * share)
+    (folder / "train").mkdir(parents=True)
+    images = []
+    for number in range(1, pictures + 1):
+        (folder / "train" / (name := f"{number:012}.jpg")).touch()
+        images.append({"id": number, "file_name": name, "width": WIDTH, "height": HEIGHT})
+    categories = [{"id": number, "name": f"class {number}"} for number in range(CLASSES)]
+    with (folder / "train.json").open("w") as file:
+        file.write(json.dumps({"images": images, "categories": categories})[:-1])
+        for number in range(1, polygons + 1):  # One by one: a child inherits this peak of memory.
+            ids = {"id": number, "image_id": rng.randint(1, pictures)}
+            record = {**ids, "category_id": rng.randrange(CLASSES), **_shape(rng, corners)}
+            file.write((", " if number > 1 else ', "annotations": [') + json.dumps(record))
+        file.write("]}")
+    return polygons
+
+
+def _shape(rng: random.Random, corners: int) -> dict[str, object]:
+    radius = round(rng.uniform(4, 100), 2)
+    x, y = rng.uniform(radius, WIDTH - radius), rng.uniform(radius, HEIGHT - radius)
+    angles = [math.tau * step / corners for step in range(corners)]
+    points = [(x + radius * math.cos(angle), y + radius * math.sin(angle)) for angle in angles]
+    return {
+        "segmentation": [[round(value, 2) for point in points for value in point]],
+        "bbox": [round(x - radius, 2), round(y - radius, 2), 2 * radius, 2 * radius],
+        "area": math.pi * radius**2,
+        "iscrowd": 0,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--corners", type=int, default=28, help="of a polygon; COCO's have about 28"
+    )
+    parser.add_argument("--repeats", type=int, default=3)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        whole, tenth = Path(scratch, "whole"), Path(scratch, "tenth")
+        counts = generate(whole, 1, args.corners), generate(tenth, 0.1, args.corners)
+        rounds = [
+            (
+                measure("-c", PEER, str(whole)),
+                measure("-c", OURS, str(whole), str(counts[0])),
+                measure("-c", OURS, str(tenth), str(counts[1])),
+            )
+            for _ in range(args.repeats)  # In turn, so that all meet the same machine.
+        ]
+        print(f"The file has {(whole / 'train.json').stat().st_size / 1e6:.0f} MB.")
+    peer, ours, small = (
+        [median(x) for x in zip(*runs, strict=True)] for runs in zip(*rounds, strict=True)
+    )
+    print(f"Time: {ours[0]:.1f} s against {peer[0]:.1f} s, ratio {ours[0] / peer[0]:.2f}")
+    print(f"Memory: {ours[1]:.2f} GiB against {peer[1]:.2f} GiB, ratio {ours[1] / peer[1]:.2f}")
+    print(f"A tenth of the size: {small[0]:.2f} s, ratio {ours[0] / small[0]:.1f}")
+
+
+if __name__ == "__main__":
+    main()
