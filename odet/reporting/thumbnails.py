@@ -1,0 +1,41 @@
+"""A small JPEG of a picture. OpenCV decodes it, so that it looks as it does in training."""
+
+import base64
+
+import cv2
+import numpy as np
+
+from odet.data.pictures import Facts, open_picture
+from odet.findings import OdetError
+
+_LONGEST_SIDE, _QUALITY = 400, 70
+_REDUCTIONS = {
+    8: cv2.IMREAD_REDUCED_COLOR_8,
+    4: cv2.IMREAD_REDUCED_COLOR_4,
+    2: cv2.IMREAD_REDUCED_COLOR_2,
+}
+
+
+def thumbnail(file: str, facts: Facts, *, turned: bool) -> str | None:
+    """As a data URI. None if the file has gone, or gone bad, since it was inspected."""
+    flags = _reduction(facts) | (0 if turned else cv2.IMREAD_IGNORE_ORIENTATION)
+    try:
+        with open_picture(file) as stream:
+            pixels = cv2.imdecode(np.frombuffer(stream.read(), np.uint8), flags)
+    except (OSError, ValueError, OdetError, cv2.error):
+        return None
+    if pixels is None:
+        return None
+    height, width = pixels.shape[:2]
+    if (scale := _LONGEST_SIDE / max(width, height)) < 1:
+        size = max(round(width * scale), 1), max(round(height * scale), 1)
+        pixels = cv2.resize(pixels, size, interpolation=cv2.INTER_AREA)
+    _, jpeg = cv2.imencode(".jpg", pixels, (cv2.IMWRITE_JPEG_QUALITY, _QUALITY))
+    return "data:image/jpeg;base64," + base64.b64encode(jpeg.tobytes()).decode()
+
+
+def _reduction(facts: Facts) -> int:
+    """A JPEG decodes far faster at a fraction of its size."""
+    shorter, longer = sorted((facts.width, facts.height))
+    most = min(longer / _LONGEST_SIDE, shorter)
+    return next((flag for times, flag in _REDUCTIONS.items() if times <= most), cv2.IMREAD_COLOR)

@@ -1,0 +1,79 @@
+"""A real Chromium. A test module gets it with `pytest_plugins = ["browser"]`."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from selenium import webdriver
+
+FLAGS = (
+    "--headless",
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+)
+
+
+class Browser:
+    def __init__(self, driver):
+        self.driver = driver
+
+    def open(self, file, width=1200, scheme="light"):
+        self.driver.execute_cdp_cmd(
+            "Emulation.setDeviceMetricsOverride",
+            {"width": width, "height": 900, "deviceScaleFactor": 1, "mobile": False},
+        )
+        self.driver.execute_cdp_cmd(
+            "Emulation.setEmulatedMedia",
+            {"features": [{"name": "prefers-color-scheme", "value": scheme}]},
+        )
+        self.driver.get("about:blank")
+        self.requests(), self.complaints()  # Reading a log empties it.
+        self.driver.get(Path(file).resolve().as_uri())
+
+    def evaluate(self, expression):
+        return self.driver.execute_script(f"return {expression}")
+
+    def each(self, selector, expression):
+        """The value of an expression of `element`, for each element that matches."""
+        matches = f"[...document.querySelectorAll({json.dumps(selector)})]"
+        return self.evaluate(f"{matches}.map(element => {expression})")
+
+    def texts(self, selector):
+        return self.each(selector, "element.innerText")
+
+    def rectangles(self, selector):
+        return self.each(selector, "element.getBoundingClientRect().toJSON()")
+
+    def requests(self):
+        """The addresses that the open page has asked for, its own among them."""
+        log = self.driver.get_log("performance")
+        events = (json.loads(entry["message"])["message"] for entry in log)
+        sent = (e["params"] for e in events if e["method"] == "Network.requestWillBeSent")
+        return [request["request"]["url"] for request in sent]
+
+    def complaints(self):
+        """The console, which tells of a blocked request or a malformed drawing."""
+        return [entry["message"] for entry in self.driver.get_log("browser")]
+
+
+@pytest.fixture(scope="module")
+def browser(tmp_path_factory):
+    chromium, chromedriver = shutil.which("chromium"), shutil.which("chromedriver")
+    if not (chromium and chromedriver):
+        pytest.skip("needs chromium and chromedriver on PATH")
+    options = webdriver.ChromeOptions()
+    options.binary_location = chromium  # Given both paths, selenium downloads nothing.
+    for flag in (*FLAGS, f"--user-data-dir={tmp_path_factory.mktemp('profile')}"):
+        options.add_argument(flag)
+    if os.geteuid() == 0:  # Chromium has no sandbox for root.
+        options.add_argument("--no-sandbox")
+    options.set_capability("goog:loggingPrefs", {"browser": "ALL", "performance": "ALL"})
+    options.unhandled_prompt_behavior = "dismiss and notify"  # A dialog fails the next command.
+    with webdriver.Chrome(options, webdriver.ChromeService(chromedriver)) as driver:
+        yield Browser(driver)
