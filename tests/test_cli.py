@@ -10,10 +10,15 @@ import odet
 from odet.compat.config_files import zoo_folder
 
 OUR_FLAGS = {
-    "train": "-o --debug --device --nproc --odps --overwrite --pdb --strict "
+    "train": "-o --debug --device --no-data-checks --nproc --odps --overwrite --pdb --strict "
     "--trust-checkpoint --world-size",
     "test": "-o --device --nproc --odps --pdb --trust-checkpoint",
 }
+
+
+def listed_flags(cli, command):
+    options = cli(command, "--help").output.partition("options:")[2]
+    return set(re.findall(r"(?:^  |, )(--?[a-z][\w-]*)", options, re.MULTILINE))
 
 
 @pytest.mark.parametrize("command", OUR_FLAGS)
@@ -21,9 +26,19 @@ def test_the_flags_are_mmdetections_and_these_few(cli, command):
     """Each is permanent. Add one here only if it is meant to be."""
     stock_script = (zoo_folder().parent / "tools" / f"{command}.py").read_text()
     stock = set(re.findall(r"add_argument\(\s*'(--[\w-]+)'", stock_script))
-    options = cli(command, "--help").output.partition("options:")[2]
-    listed = set(re.findall(r"(?:^  |, )(--?[a-z][\w-]*)", options, re.MULTILINE))
-    assert listed == stock | {"-h", "--help", "--local-rank", *OUR_FLAGS[command].split()}
+    ours = {"-h", "--help", "--local-rank", *OUR_FLAGS[command].split()}
+    assert listed_flags(cli, command) == stock | ours
+
+
+@pytest.mark.parametrize(
+    ("command", "flags"),
+    [
+        ("check", "-o --cfg-options --images --out --strict"),
+        ("convert", "--images --link --seed --skip-errors --split"),
+    ],
+)
+def test_the_flags_of_our_own_commands(cli, command, flags):
+    assert listed_flags(cli, command) == {"-h", "--help", *flags.split()}
 
 
 def test_the_public_names():

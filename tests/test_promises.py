@@ -27,7 +27,7 @@ def codes_in(source):
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.keyword) and node.arg == "code":
             yield node.value
-        elif isinstance(node, ast.Call) and getattr(node.func, "id", None) == "Finding":
+        elif isinstance(node, ast.Call) and getattr(node.func, "id", None) in ("Finding", "Kind"):
             yield from node.args[:1]
 
 

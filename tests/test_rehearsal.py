@@ -140,14 +140,15 @@ def test_scoring_sees_classes_that_the_untrained_model_never_predicts(rehearse):
     content["categories"].pop()
     content["annotations"] = [a for a in content["annotations"] if a["category_id"] != 3]
     Path("data/val.json").write_text(json.dumps(content))
-    report = rehearse("tiny.py", "-o", "model.test_cfg.rcnn.max_per_img=1")
+    report = rehearse("tiny.py", "--no-data-checks", "-o", "model.test_cfg.rcnn.max_per_img=1")
     assert stages(report, "failed") == ["evaluate"]
 
 
 def test_the_flags_do_not_hide_the_training_split(rehearse):
     for picture in Path("data/train").iterdir():
         picture.unlink()
-    assert "data/train/standin" in only_finding(rehearse("tiny.py"))["message"]
+    report = rehearse("tiny.py", "--no-data-checks")
+    assert "data/train/standin" in only_finding(report)["message"]
 
 
 @pytest.mark.parametrize(
@@ -262,7 +263,7 @@ def test_a_resume_that_the_real_run_would_refuse_fails(rehearse):
 def test_a_wrong_class_count_is_named(rehearse):
     report = rehearse(variant("custom_hooks = []"), "-o", "model.roi_head.bbox_head.num_classes=80")
     assert report["verdict"] == "fail"
-    assert report["findings"][0]["where"] == "model.roi_head.bbox_head.num_classes"
+    assert only_finding(report)["where"] == "variant.py: model.roi_head.bbox_head.num_classes"
 
 
 def test_splits_that_order_their_classes_differently_are_named(rehearse):

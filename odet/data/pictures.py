@@ -113,7 +113,7 @@ def _decode(content: bytes, facts: Facts) -> None:
         grey = cv2.imdecode(np.frombuffer(content, np.uint8), flags)
     if grey is None:
         kind = "cut short or damaged" if facts.width or complaint else "no whole picture"
-        facts.fault, facts.detail = "unreadable", f"its {len(content):,} bytes are {kind}"
+        facts.fault, facts.detail = "unreadable", f"it is {kind} (size in bytes: {len(content):,})"
         return
     if not facts.width:
         facts.height, facts.width = grey.shape[:2]

@@ -25,7 +25,7 @@ def check_real_data(cfg: Config, folder: Path, report: Report) -> None:
         return
     findings, untested = from_main(lambda: _check(cfg, folder))
     report.untested += untested
-    ends_it = next((finding for finding in findings if finding.severity == "error"), None)
+    ends_it = next((finding for finding in reversed(findings) if finding.severity == "error"), None)
     report.findings += [finding for finding in findings if finding is not ends_it]
     if ends_it is not None:
         raise OdetError.of(ends_it)

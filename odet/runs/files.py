@@ -42,7 +42,7 @@ def claimed(folder: Path, shown_as: Path | None = None) -> Iterator[None]:
 
 def write_text(path: Path, text: str) -> None:
     with written_whole(path) as partial:
-        partial.write_text(text, encoding="utf-8", newline="\n")
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace", newline="\n")
 
 
 def write_json(path: Path, content: Any) -> None:

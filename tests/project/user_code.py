@@ -162,3 +162,9 @@ class KeepsDiary(Hook):
 
     def load_state_dict(self, state):
         self.count = state["count"]
+
+
+@DATASETS.register_module()
+class ReadsItsOwnWay(CocoDataset):
+    def get_ann_info(self, idx):
+        return super().get_ann_info(idx) | {"weight": 1}

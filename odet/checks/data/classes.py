@@ -57,6 +57,7 @@ def labels_of(subject: Subject) -> list[str]:
 
 
 def check_classes(subjects: Sequence[Subject]) -> list[Problem]:
+    subjects = [subject for subject in subjects if subject.pictures]  # Those that could be read.
     problems = _check_lookalikes(subjects) + _check_order(subjects) + _check_coverage(subjects)
     for subject in subjects:
         if subject.use.classes:

@@ -1,6 +1,7 @@
 """Check the data that a config names, as its data sets and pipelines will use it."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -120,7 +121,8 @@ def _read(split: Split, source: Section, file: Path) -> None:
             names = {instance.class_name for picture in pictures for instance in picture.instances}
             split.annotations = Annotations(sorted(names), pictures)
     except OdetError as error:
-        split.problems.append(Problem(error.finding))
+        where = f"{file} ({source.key_of('ann_file')})"
+        split.problems.append(Problem(replace(error.finding, where=where)))
     split.problems += tally.problems(split.where)
 
 

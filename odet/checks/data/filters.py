@@ -10,7 +10,7 @@ _REMEDIES = {
     "with no box of a class in use": "filter_empty_gt=False keeps pictures without boxes.",
     "of a class not in use": "`classes` says which are in use.",
 }
-_MEANT = ("with no box", "of a class", "marked", "under min_size")  # The user chose these.
+_MEANT = ("of a class", "marked", "under min_size")  # The user chose these.
 
 
 def training_counts(subject: Subject) -> dict[str, Any] | None:
@@ -50,19 +50,18 @@ def check_filters(subject: Subject) -> list[Problem]:
     if not subject.is_wanted.any():
         lines.append(f"Its classes are {some_of(subject.class_counts, 8)}.")
     remedy = " ".join(text for key, text in _REMEDIES.items() if key in " ".join(reasons))
-    code, severity = _gravity(subject, counts)
-    finding = Finding(
-        code, severity, where, "\n".join(lines), remedy or "Check that this is meant."
-    )
-    return [Problem(finding, sum(reasons.values()))]
-
-
-def _gravity(subject: Subject, counts: dict[str, Any]) -> tuple[str, Severity]:
+    message, remedy = "\n".join(lines), remedy or "Check that this is meant."
     if counts["pictures"] == 0:
-        return "empty-split", "error"
+        return [Problem(Finding("empty-split", "error", where, message, remedy))]
+    severity = "warning" if _loses_much(counts, boxes) else "note"
+    return [
+        Problem(Finding("dropped-data", severity, where, message, remedy), sum(reasons.values()))
+    ]
+
+
+def _loses_much(counts: dict[str, Any], boxes: int) -> bool:
     unmeant = sum(n for why, n in counts["dropped_boxes"].items() if not why.startswith(_MEANT))
-    is_much = counts["boxes"] == 0 or unmeant > len(subject.instances) / 10
-    return "dropped-data", "warning" if is_much else "note"
+    return counts["boxes"] == 0 or unmeant > boxes / 10
 
 
 def _counted(reasons: dict[str, Flags]) -> dict[str, int]:
