@@ -1,4 +1,4 @@
-"""All annotation checks on a file of COCO train2017's size, as a ratio to pycocotools loading it."""
+"""All annotation checks on a file of COCO train2017's size, against pycocotools loading it."""
 
 import argparse
 import json
@@ -22,7 +22,7 @@ assert len(report.subjects[0].instances) == int(sys.argv[2])
 
 
 def generate(folder: Path, share: float, corners: int) -> int:
-    """Returns the number of polygons. The pictures are empty files, which these checks only list."""
+    """Returns the number of polygons. Pictures are empty files: these checks only list them."""
     rng, pictures, polygons = random.Random(0), int(PICTURES * share), int(POLYGONS * share)
     (folder / "train").mkdir(parents=True)
     images = []

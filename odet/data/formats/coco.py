@@ -166,7 +166,7 @@ def _pictures(
             continue
         picture = Picture(image.file_name, side(image.width), side(image.height))
         picture.record = originals[index] if originals else None
-        key = image.id
+        key: _Scalar = image.id
         if isinstance(key, str) and str(id_key(key)) == key:  # "007" may be another than 7.
             key = id_key(key)
         if key in pictures and fold(pictures[key].name) != fold(picture.name):
