@@ -74,7 +74,7 @@ def test_a_config_saved_on_windows_reads_like_a_clean_one():
         ("_base_ = 'tyni.py'", r"bad\.py: _base_: .*Did you mean .*tiny\.py"),
         ("_base_ = 'bad.py'", "inherits from itself"),
         ("_base_ = 'broken.py'", r"broken\.py:1: Syntax error"),
-        ("a = dict(b='${nothing}')", r"bad\.py: a\.b: The reference"),
+        ("a = dict(b='${nothing}')", r"bad\.py:1: a\.b: The reference"),
         ("custom_imports = dict(imports=['absent'])", "custom_imports: Importing 'absent' failed"),
     ],
 )

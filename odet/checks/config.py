@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from odet.checks.silencing import require_codes
 from odet.config.dump import has_source
 from odet.config.outputs import saving_hooks
 from odet.config.sections import Section, flatten
@@ -26,6 +27,7 @@ def require_trainable(root: Section, splits: Sequence[str]) -> None:
     """Raise unless the config has all that a training run is built from."""
     require_sections(root, "model", "optimizer", *(f"data.{split}" for split in splits))
     runner_settings(root)
+    require_codes(root)
     for split in splits:
         loader_settings(root, split)
     seed = root.get("seed", 0)

@@ -3,6 +3,9 @@
 import sys
 import tempfile
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,8 +17,19 @@ from mmcv.utils import config
 from odet.compat.config_files import check_syntax, locate
 from odet.findings import OdetError
 
+
+@dataclass(frozen=True)
+class Reading:
+    """One file as it was read. Its values include what it inherits."""
+
+    path: Path
+    values: dict[str, Any]
+    bases: list["Reading"]
+
+
 _stock_read = Config._file2dict
 _being_read: list[Path] = []
+_recordings: list[list[Reading]] = []
 
 
 def install() -> None:
@@ -29,13 +43,24 @@ def install() -> None:
     )
 
 
+@contextmanager
+def recording() -> Iterator[list[Reading]]:
+    """Collects the files that are read inside, each with its own bases."""
+    _recordings.append([])
+    try:
+        yield _recordings[-1]
+    finally:
+        _recordings.pop()
+
+
 def _read(filename: str, use_predefined_variables: bool = True) -> tuple[dict[str, Any], str]:
     """Read one file. MMCV calls this again for each of the file's bases."""
     path = _locate_base(filename) if _being_read else locate(filename)
     search_path = list(sys.path)
     _being_read.append(path)
     try:
-        return _stock_read(str(path), use_predefined_variables)
+        with recording() as bases:
+            values, text = _stock_read(str(path), use_predefined_variables)
     except OdetError:
         raise
     except Exception as error:
@@ -48,6 +73,9 @@ def _read(filename: str, use_predefined_variables: bool = True) -> tuple[dict[st
         ) from error
     finally:
         _being_read.pop()
+    if _recordings:
+        _recordings[-1].append(Reading(path, values, bases))
+    return values, text
 
 
 def _locate_base(filename: str) -> Path:

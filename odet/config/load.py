@@ -5,12 +5,13 @@ import os
 import pkgutil
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from odet.compat import setup
 from odet.compat.config_files import check_syntax, locate
+from odet.config.origins import Origins
 from odet.config.overrides import apply_overrides, misspelt_overrides
 from odet.config.sections import Section, flatten, plain
 from odet.findings import Finding, OdetError, UsageError, did_you_mean
@@ -25,6 +26,7 @@ ConfigSource: TypeAlias = "str | os.PathLike[str] | Config | Mapping[str, Any]"
 class Loaded:
     cfg: "Config"
     findings: list[Finding]
+    origins: Origins = field(default_factory=Origins)
 
 
 def source_file(source: ConfigSource) -> str | None:
@@ -64,13 +66,12 @@ def load(source: ConfigSource, overrides: Mapping[str, Any] | None = None) -> Lo
     """A new config from a file or from another config, which stays as it is."""
     overrides = overrides or {}
     path = preflight(source)
-    from mmcv import Config
-
     # Before the file is read, since a config may import the user's modules itself.
     if str(Path.cwd()) not in sys.path:
         sys.path.insert(0, str(Path.cwd()))
-    original: Any = Config.fromfile(str(path), import_custom_modules=False) if path else source
     file = source_file(source)
+    original: Any
+    original, origins = _read(path, str(file), overrides) if path else (source, Origins())
     values = plain(Section.of(original).values)
     findings = misspelt_overrides(values, overrides)
     try:
@@ -82,8 +83,18 @@ def load(source: ConfigSource, overrides: Mapping[str, Any] | None = None) -> Lo
     except UsageError:
         raise
     except OdetError as error:
-        raise OdetError.of(error.finding.within(file)) from error.__cause__
-    return Loaded(_config(values, file, original.text if file else ""), findings)
+        raise OdetError.of(origins.place(error.finding.within(file))) from error.__cause__
+    return Loaded(_config(values, file, original.text if file else ""), findings, origins)
+
+
+def _read(path: Path, name: str, overrides: Mapping[str, Any]) -> tuple["Config", Origins]:
+    from mmcv import Config
+
+    from odet.compat.configs import recording
+
+    with recording() as readings:
+        cfg = Config.fromfile(str(path), import_custom_modules=False)
+    return cfg, Origins.of(readings[-1], name, overrides)
 
 
 def copy_config(cfg: "Config") -> "Config":

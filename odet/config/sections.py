@@ -1,8 +1,11 @@
 """Walk a config, and change it on the record."""
 
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+ABSENT: Any = object()
+"""What `lookup` gives for a key that is not there. None is a value that a config may set."""
 
 
 @dataclass(frozen=True)
@@ -94,6 +97,33 @@ def plain(value: Any) -> Any:
     if isinstance(value, tuple):
         return tuple(plain(item) for item in value)
     return value
+
+
+def lookup(value: Any, path: Sequence[str]) -> Any:
+    """The value at the parts of a dotted key, or `ABSENT`."""
+    for name in path:
+        if isinstance(value, Mapping):
+            value = value.get(name, ABSENT)
+        elif isinstance(value, list | tuple) and name.isdecimal() and int(name) < len(value):
+            value = value[int(name)]
+        else:
+            return ABSENT
+    return value
+
+
+def same(one: Any, other: Any) -> bool:
+    """Equality of any two settings. A list is the same as a tuple, and arrays may be compared."""
+    if isinstance(one, Mapping) and isinstance(other, Mapping):
+        return one.keys() == other.keys() and all(same(one[name], other[name]) for name in one)
+    if isinstance(one, list | tuple) and isinstance(other, list | tuple):
+        return len(one) == len(other) and all(map(same, one, other))
+    if isinstance(one, int | float) and isinstance(other, int | float):
+        return one == other or repr(one) == repr(other)  # NaN equals nothing.
+    return repr(one) == repr(other)
+
+
+def is_within(key: str, parent: str) -> bool:
+    return f"{key}.".startswith(f"{parent}.")
 
 
 def flatten(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:

@@ -1,0 +1,153 @@
+"""Which file and line, or which override, set a key."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from odet.compat.config_files import ZOO_PREFIX, zoo_folder
+from odet.config.sections import ABSENT, is_within, lookup, plain, same
+from odet.config.syntax import Syntax, Trace
+from odet.findings import Finding
+
+if TYPE_CHECKING:
+    from odet.compat.configs import Reading
+
+_KEY = re.compile(r"\w+(\.[\w-]+)*")
+_FILE_NAME = re.compile(r".+\.(pth?|py|json|txt|xml|pkl|log|safetensors|jpe?g|png)")
+_WHOLE_REFERENCE = re.compile(r"\$\{([\w.]+)\}")
+
+
+@dataclass(eq=False)
+class ConfigFile:
+    name: str
+    source: bytes
+    values: dict[str, Any]
+    """With what it inherits, and before any `${key}` is filled in."""
+    bases: list["ConfigFile"]
+
+    @classmethod
+    def of(cls, reading: "Reading") -> "ConfigFile":
+        path, bases = reading.path, [cls.of(base) for base in reading.bases]
+        source = path.read_bytes() if path.suffix == ".py" else b""  # A base may be YAML.
+        return cls(_short_name(path), source, plain(reading.values), bases)
+
+    @property
+    def is_users(self) -> bool:
+        return not self.name.startswith(ZOO_PREFIX)
+
+    @cached_property
+    def syntax(self) -> Syntax:
+        return Syntax(self.source)
+
+    def lineage(self) -> Iterator["ConfigFile"]:
+        """This file, then all that it inherits from."""
+        yield self
+        for base in self.bases:
+            yield from base.lineage()
+
+    def origin(self, path: list[str]) -> "Origin":
+        """Of a key that `values` has. A value that the text hides is told by its change."""
+        trace, value = self.syntax.trace(path), lookup(self.values, path)
+        if trace.depth < len(path):
+            for base in self.bases:
+                if same(lookup(base.values, path), value):
+                    return base.origin(path)
+        return Origin(self, trace)
+
+
+@dataclass(frozen=True)
+class Origin:
+    file: ConfigFile | None = None
+    """None for an override."""
+    trace: Trace = field(default_factory=Trace)
+
+    @property
+    def is_users(self) -> bool:
+        return self.file is None or self.file.is_users
+
+    def __str__(self) -> str:
+        if self.file is None:
+            return "override"
+        return f"{self.file.name}:{self.trace.line}" if self.trace.line else self.file.name
+
+
+@dataclass(frozen=True)
+class Origins:
+    """Empty for a config that was passed as an object."""
+
+    top: ConfigFile | None = None
+    name: str = ""
+    """The config as the user named it."""
+    overrides: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, reading: "Reading", name: str, overrides: Mapping[str, Any]) -> Self:
+        return cls(ConfigFile.of(reading), name, plain(overrides))
+
+    @property
+    def files(self) -> list[ConfigFile]:
+        return list(self.top.lineage()) if self.top else []
+
+    @cached_property
+    def zoo_values(self) -> dict[str, Any]:
+        """What the config would be with the zoo's files alone."""
+        zoo = (file for file in reversed(self.files) if not file.is_users)
+        return {name: value for file in zoo for name, value in file.values.items()}
+
+    def find(self, key: str) -> Origin | None:
+        """What set the key, or else its nearest parent that exists."""
+        if self.top is None:
+            return None
+        path = self._past_references(key.split("."), self.top.values)
+        for length in range(len(path), 0, -1):
+            is_in_files = lookup(self.top.values, path[:length]) is not ABSENT
+            if self._is_overridden(".".join(path[:length]), is_new=not is_in_files):
+                return Origin()
+            if is_in_files:
+                return self.top.origin(path[:length])
+        return None
+
+    def is_users(self, key: str) -> bool:
+        origin = self.find(key)
+        return origin is not None and origin.is_users
+
+    def place(self, finding: Finding) -> Finding:
+        """The same finding with its key's file and line. Any other place stays as it is."""
+        key = finding.where.removeprefix(f"{self.name}: ")
+        is_path = key == finding.where and (_FILE_NAME.fullmatch(key) or os.path.lexists(key))
+        origin = self.find(key) if _KEY.fullmatch(key) and not is_path else None
+        if origin is None:
+            return finding
+        return replace(finding, where=f"{origin}: {key}" if origin.file else f"{origin} {key}")
+
+    def _is_overridden(self, key: str, *, is_new: bool) -> bool:
+        for name, value in self.overrides.items():
+            if is_within(key, name):
+                rest = key.split(".")[name.count(".") + 1 :]
+                # A dictionary is merged, so it sets only the keys that it has.
+                if not isinstance(value, Mapping) or lookup(value, rest) is not ABSENT:
+                    return True
+            elif is_new and is_within(name, key):
+                return True
+        return False
+
+    def _past_references(self, path: list[str], values: Mapping[str, Any]) -> list[str]:
+        """What lies inside a "${key}" was set where that key was."""
+        for length in range(1, len(path)):
+            value = lookup(values, path[:length])
+            if isinstance(value, str) and (reference := _WHOLE_REFERENCE.fullmatch(value)):
+                is_replaced = self._is_overridden(".".join(path), is_new=False)
+                return path if is_replaced else [*reference[1].split("."), *path[length:]]
+        return path
+
+
+def _short_name(path: Path) -> str:
+    path = path.resolve()
+    for folder, prefix in ((zoo_folder().resolve(), ZOO_PREFIX), (Path.cwd(), "")):
+        if path.is_relative_to(folder):
+            return prefix + path.relative_to(folder).as_posix()
+    return str(path)
