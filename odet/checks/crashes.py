@@ -14,6 +14,7 @@ from odet.checks.tracebacks import describe, first_cause, frames_of, is_users_fi
 from odet.config.components import parameter_names
 from odet.config.sections import Section, flatten
 from odet.config.splits import sources
+from odet.data.loading_errors import PICTURE_NOTE, picture_in
 from odet.findings import Finding, OdetError, did_you_mean
 
 _UNREGISTERED = re.compile(
@@ -40,6 +41,8 @@ def diagnose(error: BaseException, cfg: Any = None) -> Finding:
         or _missing_file(cause, root)
         or _crash(error)
     )
+    if (picture := picture_in(cause)) and picture not in f"{finding.where} {finding.message}":
+        finding = replace(finding, message=f"{finding.message}\n{PICTURE_NOTE}{picture}")
     names_a_key = finding.where.split(".")[0] in root.values and not Path(finding.where).exists()
     return finding.within(cfg.filename) if names_a_key else finding
 

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from types import TracebackType
 
+from odet.data.loading_errors import PICTURE_NOTE
+
 _LIBRARY_FOLDERS = tuple(
     Path(folder).resolve()
     for folder in (
@@ -48,7 +50,9 @@ def describe(error: BaseException) -> str:
     text = str(error)
     if _WORKER_TRACEBACK in text:
         lines = text.rpartition(_WORKER_TRACEBACK)[2].splitlines()
-        return "\n".join(line for line in lines if line and not line.startswith(" "))
+        return "\n".join(
+            line for line in lines if line and not line.startswith((" ", PICTURE_NOTE))
+        )
     return f"{type(error).__name__}: {text}".removesuffix(": ")
 
 

@@ -23,6 +23,7 @@ from odet.config.sections import Section
 from odet.config.settings import experiment_settings, resume_holders, resume_source, runner_settings
 from odet.engine.datasets import Datasets, label_names, workflow
 from odet.engine.evaluation import Evaluation
+from odet.engine.guard import Guard
 from odet.engine.loader import build_loader
 from odet.engine.model import OnDevice, build_model
 from odet.engine.runner import Runner, runner_class
@@ -44,6 +45,7 @@ def build_runner(
         "training pictures": str(len(data.train)),
         **{f"label {label}": repr(name) for label, name in enumerate(meta["CLASSES"])},
     }
+    run_folder = Path(cfg.work_dir)
     cfg = copy_config(cfg)  # MMCV's builders consume parts of it.
     if twin is not None:
         for section, name in [(Section.of(cfg), "work_dir"), *output_folders(Section.of(cfg))]:
@@ -75,6 +77,7 @@ def build_runner(
         loaders["val"] = build_loader(cfg, "train", data.val_for_loss)
     runner.prepare(loaders, workflow(cfg), seed, settings, resume_source(Section.of(cfg)))
 
+    runner.guard = Guard(runner, run_folder)
     runner.register_training_hooks(
         lr_config=cfg.get("lr_config"),
         optimizer_config=build_optimizer_hook(cfg),

@@ -27,3 +27,6 @@ class EngineHook(Hook):
 
     def after_save(self, runner: Any, path: Path, with_optimizer: bool, is_best: bool) -> None:
         pass
+
+    def after_replay_saved(self, runner: Any) -> None:
+        """On rank 0 only, while the others wait. The run is about to end."""

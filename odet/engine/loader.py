@@ -17,6 +17,7 @@ from odet.cluster.signals import children_shielded, end_with_parent
 from odet.compat import setup
 from odet.config.sections import Section
 from odet.config.settings import loader_settings
+from odet.data.loading_errors import naming_the_picture
 from odet.engine.seeding import derive_seed, seed_host
 
 Draw = tuple[int, int]
@@ -56,7 +57,7 @@ class Loader(DataLoader[Any]):
         if inner is None:
             inner = DataLoader(
                 _SeededSamples(self.dataset),
-                batch_sampler=_Repeatable(self._draws),
+                batch_sampler=_Repeatable(lambda: self._draws(self._steps)),
                 generator=torch.Generator(),  # Leaves the global one untouched.
                 **self._fetch_settings,
             )
@@ -68,9 +69,20 @@ class Loader(DataLoader[Any]):
         """Stop persistent workers."""
         self._iterator = None
 
-    def _draws(self) -> Iterator[list[Draw]]:
+    def batch_at(self, step: int) -> Any:
+        """That step's batch, built in this process. It reseeds the host's generators."""
+        return self.batch_of(self.draws_at(step))
+
+    def draws_at(self, step: int) -> list[Draw]:
+        return next(self._draws([step]))
+
+    def batch_of(self, draws: Sequence[Draw]) -> Any:
+        samples = _SeededSamples(self.dataset)
+        return self.collate_fn([samples[draw] for draw in draws])
+
+    def _draws(self, steps: Sequence[int]) -> Iterator[list[Draw]]:
         listed_epoch, batches = None, []
-        for step in self._steps:
+        for step in steps:
             epoch, position = divmod(step, self.steps_per_epoch)
             if epoch != listed_epoch:
                 # Samplers add their seed to the epoch, so seeds 1 and 2 would share their orders.
@@ -108,7 +120,8 @@ class _SeededSamples(Dataset[Any]):
     def __getitem__(self, draw: Draw) -> Any:
         index, seed = draw
         seed_host(seed)
-        return self.dataset[index]
+        with naming_the_picture():
+            return self.dataset[index]
 
 
 def build_loader(

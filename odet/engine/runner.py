@@ -29,6 +29,7 @@ from odet.engine.checkpoints import (
     portable,
     write_checkpoint,
 )
+from odet.engine.guard import Guard
 from odet.engine.hooks import EngineHook
 from odet.engine.loader import Loader
 from odet.engine.rank_state import RankState, gather_differences
@@ -48,6 +49,11 @@ class Runner(BaseRunner):
     resumed_from: str | None = None
     is_mirrored = False
     """Whether `work_dir` is the local twin of a folder on a bucket."""
+    guard: Guard
+    is_dry_step = False
+    """While it is set, the guard looks at neither loss nor gradients."""
+    replay: dict[str, Any] | None = None
+    """What the guard recorded of the next step, if the run was resumed to replay it."""
 
     _epoch: int
     _iter: int
@@ -96,12 +102,15 @@ class Runner(BaseRunner):
         """Move the clock to a checkpoint's, whose epochs may have had another length."""
         raise NotImplementedError
 
+    def seed_of(self, stage: str) -> int:
+        # An epoch that is resumed halfway begins with the draws that it first began with.
+        step = self.iter - (self._skipped_steps if stage == "before_train_epoch" else 0)
+        return derive_seed(self._seed, stage, self.epoch, step)
+
     def call_hook(self, stage: str) -> None:
         self._stage = stage
         if stage in _SEEDED_STAGES:
-            # An epoch that is resumed halfway begins with the draws that it first began with.
-            step = self.iter - (self._skipped_steps if stage == "before_train_epoch" else 0)
-            seed_everything(derive_seed(self._seed, stage, self.epoch, step))
+            seed_everything(self.seed_of(stage))
         super().call_hook(stage)
         if self._resuming is not None:
             # An EMA hook makes its buffers in `before_run` and swaps them as an epoch starts. The
@@ -160,20 +169,33 @@ class Runner(BaseRunner):
             path = Path(out_dir, (filename_tmpl or "iter_{}.pth").format(self.iter + 1))
         is_best = str(path) == self.meta.get("hook_msgs", {}).get("best_ckpt")
         self.notify("before_save", path, save_optimizer, is_best)
-        clock = {"epoch": self.epoch + 1, "iter": self.progress.iter, "time": time.asctime()}
-        meta = {**(meta or {}), **self.meta, **clock, "odet": self._state(save_optimizer)}
-        content = {
-            "meta": portable(meta, "runner.meta"),
-            "state_dict": weights_to_cpu(get_state_dict(self.model)),
-        }
-        if save_optimizer:
-            content["optimizer"] = portable(self._optimizer_state(), "optimizer")
-        write_checkpoint(content, path)
+        write_checkpoint(self._content(meta or {}, save_optimizer, save_optimizer), path)
         if create_symlink:
             with suppress(OSError):  # Not every file system has links, and nothing needs this one.
                 path.with_name("latest.pth").unlink(missing_ok=True)
                 path.with_name("latest.pth").symlink_to(path.name)
         self.notify("after_save", path, save_optimizer, is_best)
+
+    def content_before_step(self, *, with_gradients: bool) -> dict[str, Any]:
+        """A checkpoint that resumes at the step in hand, which must not have been applied."""
+        stage, self._stage = self._stage, "before_train_iter"
+        try:
+            return self._content({}, True, with_gradients)
+        finally:
+            self._stage = stage
+
+    def _content(
+        self, meta: dict[str, Any], with_optimizer: bool, with_gradients: bool
+    ) -> dict[str, Any]:
+        clock = {"epoch": self.epoch + 1, "iter": self.progress.iter, "time": time.asctime()}
+        meta = {**meta, **self.meta, **clock, "odet": self._state(with_gradients)}
+        content = {
+            "meta": portable(meta, "runner.meta"),
+            "state_dict": weights_to_cpu(get_state_dict(self.model)),
+        }
+        if with_optimizer:
+            content["optimizer"] = portable(self._optimizer_state(), "optimizer")
+        return content
 
     def _optimizer_state(self) -> dict[str, Any]:
         states = {name: optimizer.state_dict() for name, optimizer in self.optimizers.items()}
@@ -219,6 +241,7 @@ class Runner(BaseRunner):
         for key in saved.meta.keys() - self.meta.keys() - {"odet", "epoch", "iter", "time"}:
             self.meta[key] = saved.meta[key]
         self.resumed_from, self._resuming = checkpoint, saved
+        self.replay = saved.state.get("replay")
 
     def _restore_optimizers(self, saved: Checkpoint) -> None:
         stored = saved.content.get("optimizer")
@@ -234,6 +257,8 @@ class Runner(BaseRunner):
         self._resuming = None
         ranks = saved.state.get("ranks", [])
         own = ranks[self.rank] if len(ranks) == self.world_size else {}
+        if self.replay and ranks and self.world_size == 1:
+            own = ranks[self.replay["rank"]]
         attributes, hooks = (
             saved.state.get(kind, {}) | own.get(kind, {}) for kind in ("attributes", "hooks")
         )

@@ -42,16 +42,16 @@ class ModuleAttributes:
             f"{owner}.{name}": value
             for owner, module in self._model.named_modules()
             for name, value in vars(module).items()
-            if name not in _NOT_STATE and _is_plain(value)
+            if name not in _NOT_STATE and is_plain(value)
         }
         for name, parameter in self._model.named_parameters():
             attributes[f"{name}.requires_grad"] = parameter.requires_grad
         return attributes
 
 
-def _is_plain(value: Any) -> bool:
+def is_plain(value: Any) -> bool:
     if type(value) is tuple:
-        return all(map(_is_plain, value))
+        return all(map(is_plain, value))
     return isinstance(value, bool | int | float | str)
 
 

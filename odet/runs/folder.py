@@ -14,6 +14,7 @@ from odet.config.outputs import CheckpointFiles
 from odet.config.sections import Section
 from odet.config.settings import REPLACED_PREFIX
 from odet.engine.checkpoints import Checkpoint
+from odet.engine.replay import REPLAY_FOLDER
 from odet.findings import Finding, OdetError
 from odet.runs.files import claimed
 from odet.runs.mirror import mirrored
@@ -102,17 +103,16 @@ class RunFolder:
             self.workspace.remove(file)
             _drop_latest_link(file.parent)
 
-    def set_aside(self, resumed: Checkpoint, stamp: str) -> Path | None:
-        """Move away what a run resumed from `resumed` would replace, and return where it went.
+    def replaced_by(self, resumed: Checkpoint) -> list[Path]:
+        """All of another run's checkpoints, or those of this one that came after `resumed`."""
+        is_own_replay = Path(resumed.name).parent.resolve() == (self.path / REPLAY_FOLDER).resolve()
+        if not (is_own_replay or self.holds(resumed.name)):
+            return self.checkpoints()
+        return [Path(saved.name) for saved in self._outlines()[0] if saved.place > resumed.place]
 
-        That is all of another run, or the part of this one that came after that checkpoint.
-        """
-        if self.holds(resumed.name):
-            later = (saved for saved in self._outlines()[0] if saved.place > resumed.place)
-            files = [Path(saved.name) for saved in later]
-        else:
-            files = self.checkpoints()
-        if not files:
+    def set_aside(self, resumed: Checkpoint, stamp: str) -> Path | None:
+        """Move away what a run resumed from `resumed` would replace, and return where it went."""
+        if not (files := self.replaced_by(resumed)):
             return None
         target = self.path / f"{REPLACED_PREFIX}{stamp}"
         target.mkdir(exist_ok=True)

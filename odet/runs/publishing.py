@@ -27,6 +27,9 @@ class PublishHook(EngineHook):
     def after_save(self, runner: Any, path: Path, with_optimizer: bool, is_best: bool) -> None:
         self._workspace.note_checkpoints()
 
+    def after_replay_saved(self, runner: Any) -> None:
+        self._workspace.publish(wait=True)  # A platform may kill the job at its first rank's exit.
+
     def _publish(self, runner: Any) -> None:
         self._result.refresh(runner)
         self._workspace.publish()

@@ -68,7 +68,15 @@ def decide_start(folder: RunFolder, root: Section, *, overwrite: bool) -> Start:
             return own
     if not named:
         return Start()
-    return Start(checkpoint=folder.workspace.open_checkpoint(find_checkpoint(named)))
+    saved = folder.workspace.open_checkpoint(find_checkpoint(named))
+    if "replay" in saved.state and (files := folder.replaced_by(saved)):
+        raise OdetError(
+            f"Replaying that step here would replace {some_of(file.name for file in files)}.",
+            code="run-exists",
+            where=str(folder.path),
+            remedy="Replay it in another --work-dir.",
+        )
+    return Start(checkpoint=saved)
 
 
 def _from_newest(folder: RunFolder) -> Start:
