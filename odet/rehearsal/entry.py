@@ -6,16 +6,17 @@ from odet.cluster.mount import delivered
 from odet.config.load import ConfigSource, config_name, load, preflight
 from odet.config.settings import DEBUG_FOLDER
 from odet.findings import UsageError
+from odet.rehearsal.page import report_page
 from odet.rehearsal.report import Report
 from odet.rehearsal.stages import StageClock
 from odet.rehearsal.summary import show_report
 from odet.reporting.debugger import post_mortem
 from odet.reporting.terminal import say
 from odet.runs.entry import run_environment
-from odet.runs.files import write_json
+from odet.runs.files import write_json, write_text
 from odet.runs.options import Options
 
-REPORT_FILE = "report.json"
+REPORT_FILE, PAGE_FILE = "report.json", "report.html"
 
 
 @run_environment()
@@ -52,5 +53,6 @@ def run_rehearsal(source: ConfigSource, options: Options) -> Report:
     if rank() == 0 or not options.on_all_ranks:
         with delivered(run_folder / DEBUG_FOLDER) as folder:
             write_json(folder / REPORT_FILE, report.to_dict())
-        show_report(report, run_folder / DEBUG_FOLDER / REPORT_FILE)
+            write_text(folder / PAGE_FILE, report_page(report, name))
+        show_report(report, run_folder / DEBUG_FOLDER / PAGE_FILE)
     return report

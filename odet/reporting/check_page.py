@@ -8,7 +8,7 @@ from odet.checks.data.report import DataReport
 from odet.data.annotations import Instance, Picture
 from odet.data.problems import Example, Problem
 from odet.findings import SEVERITIES, Finding
-from odet.reporting.figures import Drawing, draw
+from odet.reporting.figures import Figure, draw, hues_of
 from odet.reporting.pages import render
 from odet.reporting.samples import choose_samples
 from odet.reporting.thumbnails import thumbnail
@@ -17,16 +17,6 @@ _MOST_EXAMPLES, _MOST_SAMPLES = 60, 36  # Pictures on the whole page.
 _MOST_SAMPLES_A_SPLIT = 12
 _MOST_CLASSES = 1_500  # Bars of one histogram.
 _UNDECODED = {"unreadable": "Cannot be decoded", "too-large": "Too large to decode"}
-
-
-@dataclass(frozen=True)
-class Figure:
-    name: str
-    size: tuple[int, int]
-    drawing: Drawing
-    thumbnail: str | None
-    absence: str
-    """What stands in the frame where there is no thumbnail."""
 
 
 @dataclass(frozen=True)
@@ -110,9 +100,8 @@ def _pictured(examples: Sequence[Example]) -> list[tuple[Picture, Instance | Non
 
 
 def _hues(report: DataReport) -> dict[str, int]:
-    """The same in every split. Steps of the golden angle keep the commonest classes far apart."""
+    """The same in every split."""
     totals: Counter[str] = Counter()
     for subject in report.subjects:
         totals.update(subject.class_counts)
-    ranked = enumerate(totals.most_common())
-    return {name: round(215 + 137.5 * rank) % 360 for rank, (name, _) in ranked}
+    return hues_of(totals)

@@ -1,8 +1,9 @@
 """Lay out a picture and its boxes on a tile. The browser draws them, as `figure.html` says."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, cycle
 from typing import Literal, NamedTuple
 
@@ -47,6 +48,26 @@ class Drawing:
     marks: list[Mark]
     """From the bottom up, so that a large box does not cover a small one."""
     omissions: list[str]
+    masks: list[tuple[str, str]] = field(default_factory=list)
+    """Masks that are pixels: a class name, and an SVG path in percent of the picture."""
+
+
+@dataclass(frozen=True)
+class Figure:
+    name: str
+    size: tuple[int, int]
+    drawing: Drawing
+    thumbnail: str | None
+    absence: str
+    """What stands in the frame where there is no thumbnail."""
+    reason: str = ""
+    """Why this picture is shown."""
+
+
+def hues_of(class_counts: Counter[str]) -> dict[str, int]:
+    """Steps of the golden angle keep the commonest classes far apart."""
+    ranked = enumerate(class_counts.most_common())
+    return {name: round(215 + 137.5 * rank) % 360 for rank, (name, _) in ranked}
 
 
 def draw(size: tuple[int, int], instances: Sequence[Instance], faulty: Instance | None) -> Drawing:

@@ -24,14 +24,21 @@ def thumbnail(file: str, facts: Facts, *, turned: bool) -> str | None:
             pixels = cv2.imdecode(np.frombuffer(stream.read(), np.uint8), flags)
     except (OSError, ValueError, OdetError, cv2.error):
         return None
-    if pixels is None:
-        return None
-    height, width = pixels.shape[:2]
-    if (scale := _LONGEST_SIDE / max(width, height)) < 1:
-        size = max(round(width * scale), 1), max(round(height * scale), 1)
-        pixels = cv2.resize(pixels, size, interpolation=cv2.INTER_AREA)
-    _, jpeg = cv2.imencode(".jpg", pixels, (cv2.IMWRITE_JPEG_QUALITY, _QUALITY))
+    return None if pixels is None else as_thumbnail(pixels)
+
+
+def as_thumbnail(pixels: np.ndarray) -> str:
+    """BGR pixels as a data URI."""
+    _, jpeg = cv2.imencode(".jpg", shrunk(pixels), (cv2.IMWRITE_JPEG_QUALITY, _QUALITY))
     return "data:image/jpeg;base64," + base64.b64encode(jpeg.tobytes()).decode()
+
+
+def shrunk(pixels: np.ndarray) -> np.ndarray:
+    height, width = pixels.shape[:2]
+    if (scale := _LONGEST_SIDE / max(width, height)) >= 1:
+        return pixels
+    size = max(round(width * scale), 1), max(round(height * scale), 1)
+    return cv2.resize(pixels, size, interpolation=cv2.INTER_AREA)
 
 
 def _reduction(facts: Facts) -> int:

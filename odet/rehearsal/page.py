@@ -1,0 +1,29 @@
+"""A rehearsal's report as one self-contained page."""
+
+from collections import Counter
+
+from odet.findings import SEVERITIES, Finding
+from odet.rehearsal.report import Report
+from odet.reporting.augmented_figures import figure_of
+from odet.reporting.curve import lay_out
+from odet.reporting.figures import hues_of
+from odet.reporting.pages import render
+
+
+def report_page(report: Report, name: str) -> str:
+    findings = _worst_first(report.findings)
+    return render(
+        "report.html",
+        name=name,
+        report=report,
+        findings=findings,
+        silenced=_worst_first(report.silenced),
+        severities=Counter(finding.severity for finding in findings).items(),
+        figures=list(map(figure_of, report.pictures)),
+        hues=hues_of(Counter(name for sample in report.pictures for name in sample.class_names)),
+        curve=lay_out(report.rates, report.steps_per_epoch) if report.rates else None,
+    )
+
+
+def _worst_first(findings: list[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))
