@@ -6,7 +6,6 @@ from odet.cluster.mount import delivered
 from odet.config.load import ConfigSource, config_name, load, preflight
 from odet.config.settings import DEBUG_FOLDER
 from odet.findings import UsageError
-from odet.rehearsal.page import report_page
 from odet.rehearsal.report import Report
 from odet.rehearsal.stages import StageClock
 from odet.rehearsal.summary import show_report
@@ -51,6 +50,8 @@ def run_rehearsal(source: ConfigSource, options: Options) -> Report:
     clock.stop()
 
     if rank() == 0 or not options.on_all_ranks:
+        from odet.rehearsal.page import report_page  # OpenCV would slow `--help` down.
+
         with delivered(run_folder / DEBUG_FOLDER) as folder:
             write_json(folder / REPORT_FILE, report.to_dict())
             write_text(folder / PAGE_FILE, report_page(report, name))
