@@ -122,7 +122,7 @@ def part(name):
     return dict(ann_file=f"new/annotations/instances_{name}.json", img_prefix=f"new/images/{name}",
                 classes="new/classes.txt")
 data = dict(train=part("train"), val=part("val"))"""
-    train("--strict", "-o", "runner.max_epochs=1", config=variant(config))
+    train("--strict", config=variant(config))
 
 
 def test_copies_stay_in_one_split_and_namesakes_stay_apart(cli):

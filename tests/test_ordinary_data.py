@@ -168,7 +168,7 @@ print(CocoDataset(**{settings!a})[1]["gt_labels"])"""
 
 
 def test_a_real_run_on_odd_files_ends_with_the_same_weights(train):
-    train("-o", "runner.max_epochs=1", "--work-dir", "clean")
+    train("--work-dir", "clean")
     for file in map(Path, ("data/train.json", "data/val.json")):
         content = read_json(file)
         for oddity in ("no area or iscrowd", "no sizes", "quoted references", "backslashes"):
@@ -176,7 +176,7 @@ def test_a_real_run_on_odd_files_ends_with_the_same_weights(train):
         content["categories"].insert(0, {"id": 0, "name": CLASSES[1]})
         write(file, "\ufeff" + json.dumps({k: v for k, v in content.items() if k != "info"}))
     before = Path("data/train.json").read_bytes()
-    output = train("-o", "runner.max_epochs=1", "--strict")
+    output = train("--strict")
     assert "duplicate-class" in output
     assert same_weights("clean/epoch_1.pth", "run/epoch_1.pth")
     assert Path("data/train.json").read_bytes() == before

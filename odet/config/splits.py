@@ -8,6 +8,12 @@ from odet.config.sections import Section
 
 _LOCATION_ENDINGS = ("_file", "_prefix", "_root", "_dir", "_subdir", "_path", "_suffix")
 _REQUIRED_PATHS = ("ann_file", "img_prefix", "seg_prefix", "proposal_file")
+# MMDetection's builder knows these by name, and ignores all but these settings.
+PLAIN_WRAPPERS = {
+    "ConcatDataset": ("type", "datasets", "separate_eval"),
+    "RepeatDataset": ("type", "dataset", "times"),
+    "ClassBalancedDataset": ("type", "dataset", "oversample_thr"),
+}
 
 
 def datasets(root: Section, split: str) -> Iterator[Section]:

@@ -1,11 +1,13 @@
 """Check a folder's or a config's data alone, and write the result."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from odet.checks.data.report import DataReport
 from odet.checks.data.suite import Opening, check_folder
+from odet.checks.silencing import require_codes, silenced_text, split_silenced
 from odet.cluster.mount import delivered
 from odet.config.load import Loaded, config_name
 from odet.config.sections import Section
@@ -50,6 +52,7 @@ def check_config_data(
     options = Options(overrides=overrides)
     with run_environment(), diagnosed(config, options) as loaded:
         report = _check_loaded(loaded, config)
+        _silence_and_place(report, loaded)
         folder = options.run_folder(config_name(config), loaded.cfg.get("work_dir"))
         return _deliver(report, out or folder / CHECK_FOLDER, strict=strict)
 
@@ -63,6 +66,7 @@ def _check_loaded(loaded: Loaded, name: str) -> DataReport:
 
     root = Section.of(loaded.cfg)
     require_sections(root, "data")
+    require_codes(root)
     needed = [role for role in used_splits(loaded.cfg) if sources(root, role)]
     roles: list[Role] = [*needed, "test"] if _has_own_test_split(root) else needed
     here = [role for role in roles if not missing_paths(root, role)]
@@ -73,6 +77,17 @@ def _check_loaded(loaded: Loaded, name: str) -> DataReport:
     if "test" in roles and "test" not in here:
         report.untested.append("data.test: not on this machine")
     return report
+
+
+def _silence_and_place(report: DataReport, loaded: Loaded) -> None:
+    _, silenced = split_silenced(Section.of(loaded.cfg), report.findings)
+    report.problems = [
+        replace(problem, finding=loaded.origins.place(problem.finding))
+        for problem in report.problems
+        if problem.finding not in silenced
+    ]
+    if silenced:
+        report.untested.append(silenced_text(silenced))
 
 
 def _has_own_test_split(root: Section) -> bool:

@@ -43,4 +43,5 @@ def diagnosed(source: ConfigSource, options: Options) -> Iterator[Loaded]:
     except Exception as error:
         if options.pdb:
             post_mortem(error)
-        raise OdetError.of(diagnose(error, loaded and loaded.cfg)) from error
+        finding = diagnose(error, loaded and loaded.cfg)
+        raise OdetError.of(loaded.origins.place(finding) if loaded else finding) from error

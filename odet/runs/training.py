@@ -2,7 +2,6 @@
 
 import tempfile
 import time
-from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from odet.checks.config import check_savable, require_trainable
 from odet.checks.crashes import diagnose
 from odet.checks.data.configured import check_configured
 from odet.checks.datasets import require_data, require_usable
+from odet.checks.settings import check_schedule, check_settings
 from odet.checks.space import check_run_space, check_space
 from odet.cluster.devices import refuse_job_without_gpu
 from odet.cluster.launchers import world_size
@@ -31,14 +31,15 @@ from odet.engine.preemption import InterimSaves
 from odet.engine.runner import CHECKPOINT_PRIORITY, Runner
 from odet.engine.seeding import draw_seed
 from odet.engine.state import least_checkpoint_size
-from odet.findings import Finding, OdetError, UsageError
-from odet.flags import flags_on
+from odet.findings import Finding, UsageError
+from odet.flags import flags_on, on_odps
 from odet.reporting.bars import progress_bars
 from odet.reporting.log import logging_to
 from odet.reporting.progress import ProgressHook
-from odet.reporting.terminal import say, show_finding
+from odet.reporting.terminal import say
 from odet.runs.files import write_text
 from odet.runs.folder import RunFolder, find_checkpoint, workspace_for
+from odet.runs.gate import Gate
 from odet.runs.mirror import BACKLOG
 from odet.runs.options import Options
 from odet.runs.publishing import PublishHook
@@ -53,15 +54,17 @@ def run_training(loaded: Loaded, name: str, options: Options) -> Path:
     if options.device is None:
         refuse_job_without_gpu()
     with real_session(cfg, options) as device:
+        gate = _check_config(loaded, options)
         path = _settle_config(cfg, name, options)
-        _report([*loaded.findings, *check_on_bucket(path), *check_savable(cfg)], options)
+        gate.report([*check_on_bucket(path), *check_savable(cfg)])
         require_data(root, used_splits(cfg))
         with (
             sigterm.handled(),
             workspace_for(path, CheckpointFiles.of(path, root)) as workspace,
             ending_together(cfg),
         ):
-            outcome = _train_in(RunFolder(path, root, workspace), cfg, name, device, options)
+            folder = RunFolder(path, root, workspace)
+            outcome = _train_in(folder, cfg, name, device, options, gate)
         meet()  # Only now is every rank's work published.
         if outcome is not None:
             say(f"{outcome} Run folder: {path}", "bold green")
@@ -69,7 +72,7 @@ def run_training(loaded: Loaded, name: str, options: Options) -> Path:
 
 
 def _train_in(
-    folder: RunFolder, cfg: Config, name: str, device: torch.device, options: Options
+    folder: RunFolder, cfg: Config, name: str, device: torch.device, options: Options, gate: Gate
 ) -> str | None:
     """Returns how the training went, if there was any to do."""
     with sigterm.raising():
@@ -77,7 +80,10 @@ def _train_in(
         start = from_main(
             lambda: decide_start(folder, Section.of(cfg), overwrite=options.overwrite)
         )
-        _report(start.findings, options)
+        # A run that goes on by itself has passed the checks, and must not be held up by newer ones.
+        goes_on = start.is_automatic and bool(start.checkpoint or start.is_finished)
+        gate.release(may_stop=not goes_on)
+        gate.report(start.findings)
         _settle_seed(cfg, start)
         if start.is_finished:
             explain_finished(folder, start, Section.of(cfg))
@@ -85,26 +91,38 @@ def _train_in(
         stamp = timestamp()
     with logging_to(folder.local / f"{stamp}.log", cfg.get("log_level", "INFO")):
         with sigterm.raising():
-            runner = _build(folder, cfg, device, start, options)
+            if not (goes_on or cfg.get("no_data_checks")):
+                gate.report(from_main(lambda: _check_annotations(cfg)))
+            runner = _build(folder, cfg, device, start)
+        gate.report(check_schedule(gate.as_written, len(runner.train_loader)), may_stop=not goes_on)
         runner.timestamp = stamp
         if is_main():
-            _report(_check_space(folder, cfg, runner), options)
+            gate.report(_check_space(folder, cfg, runner))
             _make_room(folder, start, stamp, options)
         meet()
         del start  # Its checkpoint may be gigabytes.
         return _run(runner, cfg, name, folder)
 
 
-def _settle_config(cfg: Config, name: str, options: Options) -> Path:
-    """Make `cfg` the config that runs: flags applied, rate scaled. Returns the run folder."""
-    root = Section.of(cfg)
-    require_trainable(root, used_splits(cfg))
+def _check_config(loaded: Loaded, options: Options) -> Gate:
+    """Judge the config as written, before flags and scaling change it."""
+    require_trainable(Section.of(loaded.cfg), used_splits(loaded.cfg))
     if options.world_size not in (None, world_size()):
         raise UsageError(
             f"This run has {world_size()} device(s).",
             where=f"--world-size {options.world_size}",
             remedy="The flag states a fact for a rehearsal. Start more ranks with --nproc.",
         )
+    gate = Gate(loaded, strict=options.strict)
+    gate.hold([*loaded.findings, *check_settings(loaded, world_size())])
+    if not (loaded.cfg.get("auto_resume") or on_odps()):  # Otherwise the run folder decides.
+        gate.release(may_stop=True)
+    return gate
+
+
+def _settle_config(cfg: Config, name: str, options: Options) -> Path:
+    """Make `cfg` the config that runs: flags applied, rate scaled. Returns the run folder."""
+    root = Section.of(cfg)
     apply_flags(root)
     scale_learning_rate(root, world_size())
     cfg.work_dir = str(options.run_folder(name, cfg.get("work_dir")))
@@ -121,12 +139,7 @@ def _settle_seed(cfg: Config, start: Start) -> None:
         cfg.seed = from_main(draw_seed) if recorded is None else int(recorded)
 
 
-def _build(
-    folder: RunFolder, cfg: Config, device: torch.device, start: Start, options: Options
-) -> Runner:
-    # A run that goes on by itself has passed the checks, and must not be held up by newer ones.
-    if not (cfg.get("no_data_checks") or (start.checkpoint and start.is_automatic)):
-        _report(from_main(lambda: _check_annotations(cfg)), options)
+def _build(folder: RunFolder, cfg: Config, device: torch.device, start: Start) -> Runner:
     data = build_datasets(cfg)
     require_usable(data)
     runner = build_runner(cfg, data, device, folder.workspace.twin)
@@ -208,14 +221,3 @@ def _cause(error: BaseException, cfg: Config) -> str:
 def _devices(runner: Runner) -> str:
     device = runner.model.output_device
     return str(device) if runner.world_size == 1 else f"{runner.world_size} x {device.type}"
-
-
-def _report(findings: Sequence[Finding], options: Options) -> None:
-    """Show them all, and stop at the worst, if any is bad enough."""
-    stopping = ("error", "warning") if options.strict else ("error",)
-    worst = next((f for severity in stopping for f in findings if f.severity == severity), None)
-    for finding in findings:
-        if finding is not worst and is_main():
-            show_finding(finding)
-    if worst is not None:
-        raise OdetError.of(worst)

@@ -1,0 +1,111 @@
+"""Stray keys where any name is accepted: `train_cfg`, `test_cfg` and a component's `**kwargs`."""
+
+import inspect
+import re
+from collections.abc import Iterator
+
+from mmcv.runner import HOOKS, CheckpointHook
+from mmdet.core import EvalHook
+from mmdet.core.bbox.builder import BBOX_ASSIGNERS, BBOX_CODERS, BBOX_SAMPLERS
+from mmdet.datasets import DATASETS, PIPELINES
+from mmdet.models import DETECTORS
+
+from odet.checks.settings.names import in_force, keys_named, offer, suggestion, unread, value_at
+from odet.checks.settings.words import framework_words, model_options, users_words
+from odet.config.components import component_class, parameter_names
+from odet.config.origins import Origins
+from odet.config.sections import ABSENT, Section, is_within, lookup
+from odet.findings import Finding, did_you_mean
+
+_REGISTRIES = (DETECTORS, DATASETS, PIPELINES, HOOKS, BBOX_ASSIGNERS, BBOX_SAMPLERS, BBOX_CODERS)
+_IMPLIED_CLASSES = {"checkpoint_config": CheckpointHook, "evaluation": EvalHook}
+_OPTIONS = ("train_cfg", "test_cfg")
+_OF_LOADER = ("samples_per_gpu", "workers_per_gpu", "imgs_per_gpu", "batch_size", "num_workers")
+_PASSED_ON = re.compile(r"([\w.]+)\((?:[^()]|\([^()]*\))*\*\*\w+\s*,?\s*\)")
+
+
+def check_arguments(root: Section, origins: Origins) -> Iterator[Finding]:
+    components: list[str] = []  # Inside the options, where their arguments are their own affair.
+    for section in in_force(root):
+        is_option = not set(section.key.split(".")).isdisjoint(_OPTIONS)
+        if is_option and "type" in section.values:
+            components.append(section.key)
+        cls = _class_of(section)
+        if cls is not None:
+            yield from _check_component(root, section, cls, origins)
+        elif is_option and not any(is_within(section.key, key) for key in components):
+            yield from _check_options(root, section, origins)
+
+
+def _class_of(section: Section) -> type | None:
+    classes = (component_class(section.values, registry) for registry in _REGISTRIES)
+    return next(filter(None, classes), _IMPLIED_CLASSES.get(section.key))
+
+
+def _added_names(section: Section, origins: Origins) -> list[str]:
+    """Those that the user has put where the zoo's files have none."""
+    inherited = lookup(origins.zoo_values, section.key.split("."))
+    return [
+        name
+        for name in map(str, section.values)
+        if name not in ("type", "_delete_")
+        and lookup(inherited, [name]) is ABSENT
+        and origins.is_users(section.key_of(name))
+    ]
+
+
+def _check_component(
+    root: Section, section: Section, cls: type, origins: Origins
+) -> Iterator[Finding]:
+    parameters = parameter_names(cls)
+    for name in _added_names(section, origins):
+        key = section.key_of(name)
+        if name in parameters:
+            continue
+        if name in _OF_LOADER and section.key.startswith("data.train"):
+            yield unread(key, suggestion(root, key, ()) or "Set it in data itself.")
+        elif _swallows(cls) and name not in framework_words() and name not in users_words(root):
+            message = f"{cls.__name__} accepts any name, and nothing reads this one."
+            remedy = suggestion(root, key, parameters)
+            yield unread(key, remedy or did_you_mean(name, parameters, "Remove it."), message)
+
+
+def _swallows(cls: type) -> bool:
+    """Whether an unknown argument ends in `**kwargs`: not refused, nor handed to other code."""
+    for base in cls.__mro__[:-1]:
+        if "__init__" not in vars(base):
+            continue
+        initialiser = inspect.unwrap(vars(base)["__init__"])
+        if not initialiser.__code__.co_flags & inspect.CO_VARKEYWORDS:
+            return False
+        callees = _PASSED_ON.findall(inspect.getsource(initialiser))[1:]  # The first is the `def`.
+        if not any(callee.endswith("__init__") for callee in callees):
+            return not callees
+    return False
+
+
+def _check_options(root: Section, section: Section, origins: Origins) -> Iterator[Finding]:
+    for name in _added_names(section, origins):
+        key, places = section.key_of(name), _proper_places(root, section, name, origins)
+        if (places or name not in model_options()) and name not in users_words(root):
+            siblings = {*section.values} - {name}
+            remedy = offer(places) if places else suggestion(root, key, siblings)
+            yield unread(key, remedy or did_you_mean(name, siblings, "Remove it."))
+
+
+def _proper_places(root: Section, section: Section, name: str, origins: Origins) -> list[str]:
+    """Where the model takes this setting from, if that is a level below or above."""
+    below = (
+        part for part in list(section.walk())[1:] if not is_within(part.key, section.key_of(name))
+    )
+    if places := keys_named(below, name):
+        return places
+    zoo, value = origins.zoo_values, section.values[name]
+    inherited = lookup(zoo, section.key.split("."))
+    if value_at(root, "model.type") != lookup(zoo, ["model", "type"]) or inherited is ABSENT:
+        return []
+    # A stage, such as `rcnn`, that a model with one stage does not have.
+    is_a_stage = (
+        isinstance(value, dict) and "type" not in value and value.keys() <= inherited.keys()
+    )
+    return [section.key_of(inner) for inner in value] if is_a_stage else []
