@@ -1,0 +1,1 @@
+"""Send the hardest pictures through a pipeline, and watch what each transform hands on."""

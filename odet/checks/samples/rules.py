@@ -1,0 +1,114 @@
+"""What must hold of a sample when it leaves the pipeline."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from odet.checks.samples.view import View
+from odet.findings import Severity
+
+
+@dataclass(frozen=True)
+class Rule:
+    breach: Callable[[View, int], str | None]
+    """Given the number of classes, what the sample has that it must not."""
+    severity: Severity
+    remedy: str
+    binds_stock: bool = True
+    """False where odd annotations, or a stock transform's settings, may rightly break it."""
+
+
+def _counts(view: View, classes: int) -> str | None:
+    parts = {"boxes": view.boxes, "labels": view.labels, "masks": view.masks}
+    counts = {name: len(part) for name, part in parts.items() if getattr(part, "ndim", 1)
+              if part is not None}  # fmt: skip
+    listing = ", ".join(f"{count} {name}" for name, count in counts.items())
+    return listing if len(set(counts.values())) > 1 else None
+
+
+def _box_shape(view: View, classes: int) -> str | None:
+    is_flat = view.boxes is not None and view.boxes.ndim != 2
+    return f"boxes of shape {np.shape(view.boxes)}" if is_flat else None  # type: ignore[arg-type]
+
+
+def _finite(view: View, classes: int) -> str | None:
+    parts = {"boxes": view.corners, "pixels": view.thinned}
+    return next((f"{k} that are NaN or infinite" for k, v in parts.items() if not _sound(v)), None)
+
+
+def _sound(array: np.ndarray) -> bool:
+    return bool(np.isfinite(array).all())
+
+
+def _label_range(view: View, classes: int) -> str | None:
+    if view.labels is None or not classes:
+        return None
+    wrong = view.labels[(view.labels < 0) | (view.labels >= classes)]
+    return f"the label {wrong[0]}, where there are {classes} classes" if wrong.size else None
+
+
+def _label_type(view: View, classes: int) -> str | None:
+    is_wrong = view.labels is not None and view.labels.size and view.labels.dtype != np.int64
+    return f"labels of type {view.labels.dtype}" if view.labels is not None and is_wrong else None
+
+
+def _double_precision(view: View, classes: int) -> str | None:
+    parts = {"pixels": view.pixels, "boxes": view.boxes if view.corners.size else None}
+    doubles = (name for name, part in parts.items() if getattr(part, "dtype", "") == np.float64)
+    return next((f"{name} of type float64" for name in doubles), None)
+
+
+def _mask_size(view: View, classes: int) -> str | None:
+    if view.pixels is None or view.masks is None or not len(view.masks):
+        return None
+    (height, width), masks = view.pixels.shape[:2], view.masks
+    # Padding may leave masks smaller than the picture, as long as they match what it shows.
+    if (masks.height, masks.width) in ((height, width), _shown_size(view)):
+        return None
+    return f"masks of {masks.width}x{masks.height} for a picture of {width}x{height}"
+
+
+def _shown_size(view: View) -> tuple[int, ...]:
+    return tuple(view.facts.get("img_shape", ()))[:2]
+
+
+def _box_place(view: View, classes: int) -> str | None:
+    start, end = view.corners[:, :2], view.corners[:, 2:]
+    size = (np.inf, np.inf) if view.pixels is None else view.pixels.shape[1::-1]
+    wrong = view.corners[((end <= start) | (end <= 0) | (start >= size)).any(axis=1)]
+    box = [round(float(value), 1) for value in wrong[0]] if len(wrong) else None
+    return box and f"the box {box}, which is inverted, empty or outside the picture"  # type: ignore[return-value]
+
+
+def _picture_size(view: View, classes: int) -> str | None:
+    if view.pixels is None or len(shown := _shown_size(view)) != 2:
+        return None
+    height, width = view.pixels.shape[:2]
+    if height >= shown[0] and width >= shown[1]:
+        return None
+    return f"a picture of {width}x{height}, while img_shape says {shown[1]}x{shown[0]}"
+
+
+def _blank(view: View, classes: int) -> str | None:
+    pixels = view.thinned
+    is_blank = pixels.size > 100 and (pixels == pixels[0, 0]).all()
+    return "a picture of one colour" if is_blank else None
+
+
+RULES = (
+    Rule(_counts, "error", "Keep gt_bboxes, gt_labels and gt_masks in step."),
+    Rule(_box_shape, "error", "Keep the shape (N, 4), also for one box or none."),
+    Rule(_finite, "error", "Look for a division by zero, or the log or root of a negative."),
+    Rule(_label_range, "error", "Labels count from 0, and stay below the number of classes."),
+    Rule(_label_type, "error", "Convert them with .astype(np.int64)."),
+    Rule(_double_precision, "error", "Convert them with .astype(np.float32)."),
+    Rule(_mask_size, "error", "Change gt_masks as the picture is changed."),
+    Rule(_box_place, "warning", "Clip the boxes, and drop the empty with their labels.", False),
+    Rule(_picture_size, "warning", "Set img_shape: anchors and clipping go by it.", False),
+    Rule(_blank, "warning", "Look for fractions that are cast to whole numbers.", False),
+)
+
+
+def breaches(view: View, classes: int) -> dict[Rule, str]:
+    return {rule: text for rule in RULES if (text := rule.breach(view, classes))}

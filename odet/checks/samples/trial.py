@@ -1,0 +1,179 @@
+"""Run a split's pipeline by itself, many times, at its real size."""
+
+import time
+from collections.abc import Callable, Iterator
+from copy import deepcopy
+from dataclasses import replace
+from itertools import cycle, islice
+from random import Random
+from typing import Any
+
+import numpy as np
+
+from odet.checks.samples import marker
+from odet.checks.samples.hard import Pick
+from odet.checks.samples.layers import locate, picture_file
+from odet.checks.samples.rules import breaches
+from odet.checks.samples.steering import steer
+from odet.checks.samples.view import View
+from odet.checks.samples.watching import Journey, Log, Watched, outline, watching
+from odet.config.sections import Section
+from odet.data.loading_errors import naming_the_picture
+from odet.engine.seeding import seed_host
+from odet.findings import Finding, OdetError, Severity
+
+_MOST_DRAWS = 300
+_CALLS_ALONE = 1000
+_STEERED_CALLS = 64
+_MARKED_CALLS = 32
+_STOCK_SHARE = 0.2
+"""Of the time. MMDetection's own transforms have no rare branches."""
+
+
+class Trial:
+    """`on_crash` gets each exception, a line on its circumstances, and the transform's key."""
+
+    def __init__(
+        self,
+        sections: list[Section],
+        dataset: Any,
+        classes: int,
+        on_crash: Callable[[Exception, str], None],
+    ) -> None:
+        self._sections, self._dataset, self._on_crash = sections, dataset, on_crash
+        self._log = Log(classes)
+        self._findings: dict[tuple[str, str], Finding] = {}
+        self.samples: list[tuple[Pick, Any]] = []
+        """What became of the first few hard pictures."""
+        self.draws = 0
+        self.gives_empty_samples = False
+
+    @property
+    def findings(self) -> list[Finding]:
+        return list(self._findings.values())
+
+    def run(self, picks: list[Pick], seconds: float, *, kept: int) -> None:
+        with watching(self._sections, self._dataset, self._log) as transforms:
+            own = [transform for transform in transforms if transform.is_users]
+            deadline = time.monotonic() + seconds * (1 if own else _STOCK_SHARE)
+            try:
+                for pick in picks:
+                    if pick.is_extreme or time.monotonic() < deadline:
+                        self._draw_hard(pick, kept)
+                for index in islice(self._indexes(picks), _MOST_DRAWS):
+                    if time.monotonic() > deadline:
+                        break
+                    self._draw(index, seed=self.draws)
+            finally:
+                self._judge_losses(transforms)
+            for transform in own:
+                self._vary(transform, time.monotonic() + seconds / len(own))
+
+    def _indexes(self, picks: list[Pick]) -> Iterator[int]:
+        """The hard pictures again, in turn with all others."""
+        others = Random(0).sample(range(len(self._dataset)), min(len(self._dataset), _MOST_DRAWS))
+        for pick, pair in zip(cycle(picks), zip(*[cycle(others)] * 3, strict=False)):
+            yield from (pick.index, *pair)
+
+    def _draw_hard(self, pick: Pick, kept: int) -> None:
+        stored = self._stored_boxes(pick.index)
+        sample = self._draw(pick.index, seed=self.draws)
+        if sample is not None and len(self.samples) < kept:
+            self.samples.append((pick, sample))
+        culprit = self._log.journey.last_of_users
+        if culprit and not all(map(np.array_equal, stored, self._stored_boxes(pick.index))):
+            fault = "changes the data set's own annotations, which later draws then start from"
+            self._add(culprit[0], "warning", fault, "Work on copies of the arrays.")
+
+    def _stored_boxes(self, index: int) -> list[Any]:
+        source, inner = locate(self._dataset, index)
+        infos = getattr(source, "data_infos", None)
+        stored = infos[inner].get("ann", {}) if infos and isinstance(infos[inner], dict) else {}
+        return [np.array(stored.get(key, ())) for key in ("bboxes", "labels")]
+
+    def _draw(self, index: int, seed: int) -> Any:
+        journey = self._log.journey = Journey(index, seed)
+        self.draws += 1
+        seed_host(seed)
+        try:
+            with naming_the_picture():
+                sample = self._dataset[index]
+        except Exception as error:
+            if isinstance(error, OdetError) and error.finding.code == "empty-split":
+                raise
+            self._on_crash(error, _circumstances(error, journey))
+            return None
+        view = View.of(sample)
+        self.gives_empty_samples |= view.boxes is not None and view.boxes.size == 0
+        for rule in breaches(view, self._log.classes).keys() & journey.culprits.keys():
+            culprit, text = journey.culprits[rule]
+            fault = f"hands on {text}, as for {picture_file(self._dataset, index)}"
+            self._add(culprit, rule.severity, fault, rule.remedy)
+        return sample
+
+    def _vary(self, watched: Watched, deadline: float) -> None:
+        """Call one transform by itself. Only a new kind of result goes through all the rest."""
+        kinds = set()
+        inputs = zip(range(_CALLS_ALONE), cycle(watched.inputs))
+        for trial, (journey, sample) in inputs:
+            if trial >= _STEERED_CALLS // 2 and time.monotonic() > deadline:
+                return
+            if trial < _MARKED_CALLS:
+                self._follow_marker(watched, sample, trial)
+            given = deepcopy(sample)
+            # Each steering meets each input.
+            number = trial // len(watched.inputs)
+            steer(number) if trial < _STEERED_CALLS else seed_host(trial)
+            try:
+                with naming_the_picture():
+                    result = watched.transform(given)
+            except Exception as error:
+                self._on_crash(error, f"In {watched.name}, at {watched.key}.")
+                continue
+            kind = outline(result), frozenset(breaches(View.of(result), self._log.classes))
+            if result is not None and kind not in kinds:
+                kinds.add(kind)
+                watched.next_outputs = [result]
+                self._draw(journey.index, journey.seed)
+                watched.next_outputs = []
+
+    def _follow_marker(self, watched: Watched, sample: Any, trial: int) -> None:
+        if (painted := marker.marked(sample)) is None:
+            return
+        given = deepcopy(painted)
+        steer(trial)
+        try:
+            result = watched.transform(given)
+        except Exception:
+            return  # It may rightly refuse such a picture.
+        if text := marker.misplacement(View.of(painted), View.of(result)):
+            remedy = "Move the boxes as the picture is moved. In testing, update scale_factor."
+            self._add(watched, "warning", f"hands on {text}", remedy)
+
+    def _judge_losses(self, transforms: list[Watched]) -> None:
+        for watched in transforms:
+            calls, rejections = watched.counts["calls"], watched.counts["rejections"]
+            given, kept = watched.counts["boxes_in"], watched.counts["boxes_out"]
+            if calls >= 10 and rejections > 0.8 * calls:
+                remedy = "Return the sample at its end, or loosen its condition."
+                self._add(watched, "warning", f"rejects {rejections} of {calls} samples", remedy)
+            elif given >= 20 and kept < 0.1 * given:
+                remedy = "Loosen its condition."
+                self._add(watched, "warning", f"keeps {kept} of {given} boxes", remedy)
+
+    def _add(self, culprit: Watched, severity: Severity, fault: str, remedy: str) -> None:
+        finding = Finding("bad-sample", "warning", culprit.key, f"{culprit.name} {fault}.", remedy)
+        self._findings.setdefault((culprit.key, remedy), replace(finding, severity=severity))
+
+
+def _circumstances(error: Exception, journey: Journey) -> str:
+    lines = [f"In {journey.failed.name}, at {journey.failed.key}."] if journey.failed else []
+    key = error.args[0] if isinstance(error, KeyError) and error.args else None
+    if isinstance(key, str) and key in journey.removers:
+        lines.append(f"{journey.removers[key].name} removed {key!r}.")
+    elif culprits := list(journey.culprits.values()):
+        lines += [f"{culprit.name} handed on {text}." for culprit, text in culprits]
+    elif journey.last_of_users and journey.last_of_users[0] is not journey.failed:
+        transform, handed_on = journey.last_of_users
+        lines.append(f"Before it, {transform.name} handed on {handed_on}.")
+    return "\n".join(lines)

@@ -1,0 +1,129 @@
+"""Stand between the transforms of a built pipeline, and note what each does to a sample."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import dataclass, field
+from typing import Any
+
+from odet.checks.own_code import is_users
+from odet.checks.samples.layers import with_pipelines
+from odet.checks.samples.rules import Rule, breaches
+from odet.checks.samples.view import View
+from odet.config.sections import Section
+
+_INPUTS_KEPT = 4
+
+
+@dataclass
+class Journey:
+    """What happened to one sample."""
+
+    index: int = 0
+    seed: int = 0
+    culprits: dict[Rule, tuple["Watched", str]] = field(default_factory=dict)
+    """The last transform to break each rule."""
+    removers: dict[str, "Watched"] = field(default_factory=dict)
+    """The transform that removed each key."""
+    last_of_users: tuple["Watched", str] | None = None
+    """With a description of what it handed on."""
+    failed: "Watched | None" = None
+
+
+@dataclass
+class Log:
+    classes: int
+    journey: Journey = field(default_factory=Journey)
+
+
+class Watched:
+    """Takes a transform's place."""
+
+    def __init__(self, transform: Any, key: str, log: Log) -> None:
+        self.transform, self.key, self._log = transform, key, log
+        self.name, self.is_users = type(transform).__name__, is_users(transform)
+        self.counts: Counter[str] = Counter()
+        self.inputs: list[tuple[Journey, Any]] = []
+        """Copies of the first few, if the transform is the user's."""
+        self.next_outputs: list[Any] = []
+        """To hand on in place of the transform's own."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self)["transform"], name)
+
+    def __call__(self, sample: Any) -> Any:
+        journey, before = self._log.journey, View.of(sample)
+        was_broken, boxes, keys = breaches(before, self._log.classes), before.corners, _keys(sample)
+        if self.is_users and len(self.inputs) < _INPUTS_KEPT:
+            self.inputs.append((journey, deepcopy(sample)))
+        try:
+            result = self.next_outputs.pop() if self.next_outputs else self.transform(sample)
+        except Exception:
+            journey.failed = journey.failed or self  # The innermost is the first to say so.
+            raise
+        self.counts.update(calls=1, rejections=result is None)
+        if result is None:
+            return None
+        after = View.of(result)
+        if after.boxes is not None:
+            self.counts.update(boxes_in=len(boxes), boxes_out=len(after.corners))
+        for rule, text in breaches(after, self._log.classes).items():
+            is_judged = self.is_users or rule.binds_stock
+            if rule not in was_broken and is_judged and not self._holds(journey.culprits.get(rule)):
+                journey.culprits[rule] = self, text
+        journey.removers.update(dict.fromkeys(keys - _keys(result), self))
+        if self.is_users:
+            journey.last_of_users = self, outline(result)
+        return result
+
+    def _holds(self, culprit: tuple["Watched", str] | None) -> bool:
+        return culprit is not None and culprit[0].key.startswith(f"{self.key}.")
+
+
+def _keys(sample: Any) -> set[str]:
+    return set(sample) if isinstance(sample, dict) else set()
+
+
+def outline(sample: Any) -> str:
+    """The kinds of value in a sample, without its sizes."""
+    if not isinstance(sample, dict):
+        return f"a {type(sample).__name__}, not a dict"
+    return ", ".join(
+        f"{key}: {_kind(value)}" for key, value in sample.items() if key == "img" or "gt_" in key
+    )
+
+
+def _kind(value: Any) -> str:
+    if not hasattr(value, "strides"):
+        return type(value).__name__
+    remarks = ["empty"] * (value.size == 0) + ["negative strides"] * (min(value.strides or [0]) < 0)
+    channels = [f"{value.shape[2]} channels"] if value.ndim == 3 and value.shape[2] < 9 else []
+    return " ".join([f"{value.ndim}-D", str(value.dtype), *channels, *remarks])
+
+
+@contextmanager
+def watching(sections: list[Section], dataset: Any, log: Log) -> Iterator[list[Watched]]:
+    """All transforms of a split, nested ones too, in running order."""
+    places: list[tuple[list[Any], int, Watched]] = []
+    for section, part in with_pipelines(sections, dataset):
+        places += _places(part.pipeline, section.key_of("pipeline"), log)
+    for steps, position, watched in places:
+        steps[position] = watched
+    try:
+        yield [watched for *_, watched in places]
+    finally:
+        for steps, position, watched in places:
+            steps[position] = watched.transform
+
+
+def _places(holder: Any, key: str, log: Log) -> Iterator[tuple[list[Any], int, Watched]]:
+    steps = holder if isinstance(holder, list) else getattr(holder, "transforms", None)
+    if not isinstance(steps, list):
+        return
+    for position, step in enumerate(steps):
+        if not type(step).__module__.startswith("mmdet.") and not is_users(step):
+            continue  # Another library's, which is called in that library's way.
+        yield steps, position, Watched(step, f"{key}.{position}", log)
+        inner = getattr(step, "transforms", None)
+        yield from _places(inner, f"{key}.{position}.transforms", log)

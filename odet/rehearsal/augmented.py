@@ -1,0 +1,48 @@
+"""Turn a sample that has been through the pipeline back into a picture."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from odet.checks.samples.view import View
+from odet.reporting.augmented import Augmented
+
+_LONGEST_SIDE = 700
+
+
+def as_augmented(sample: Any, reason: str, names: Sequence[str]) -> Augmented | None:
+    view = View.of(sample)
+    if view.pixels is None or view.pixels.size == 0:
+        return None
+    stride = math.ceil(max(view.pixels.shape[:2]) / _LONGEST_SIDE)
+    pixels = _as_bgr(np.atleast_3d(view.pixels)[::stride, ::stride], view.facts.get("img_norm_cfg"))
+    boxes = view.corners
+    labels = [] if view.labels is None else view.labels.ravel().tolist()
+    named = [names[label] if label in range(len(names)) else str(label) for label in labels]
+    return Augmented(
+        name=str(view.facts.get("ori_filename", "")),
+        reason=reason,
+        pixels=pixels,
+        boxes=boxes / stride,
+        class_names=(named + ["?"] * len(boxes))[: len(boxes)],
+        masks=_masks(view, stride, pixels.shape[:2]),
+    )
+
+
+def _as_bgr(pixels: np.ndarray, norm: dict[str, Any] | None) -> np.ndarray:
+    if norm and np.size(norm["mean"]) == np.size(norm["std"]) == pixels.shape[2]:
+        pixels = pixels * norm["std"] + norm["mean"]
+        pixels = pixels[..., ::-1] if norm["to_rgb"] else pixels
+    pixels = np.nan_to_num(pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., [0, 0, 0]])
+    if pixels.max() <= 10:  # Scaled by a transform of the user's.
+        pixels = (pixels - pixels.min()) * 255.0 / (np.ptp(pixels) or 1)
+    return pixels.clip(0, 255).astype(np.uint8)
+
+
+def _masks(view: View, stride: int, size: tuple[int, ...]) -> np.ndarray | None:
+    if view.masks is None or len(view.masks) != len(view.corners) or not len(view.masks):
+        return None
+    masks = view.masks.to_ndarray()[:, ::stride, ::stride][:, : size[0], : size[1]] > 0
+    return np.pad(masks, [(0, 0), (0, size[0] - masks.shape[1]), (0, size[1] - masks.shape[2])])

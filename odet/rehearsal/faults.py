@@ -1,0 +1,82 @@
+"""Gather what goes wrong, so that a rehearsal can go on and find the rest."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from mmcv import Config
+
+from odet.checks.crashes import diagnose
+from odet.checks.silencing import split_silenced
+from odet.checks.tracebacks import frames_of, is_users_file
+from odet.config.sections import Section
+from odet.findings import Finding, OdetError, RankFailedError, UsageError
+from odet.rehearsal.report import Report
+from odet.rehearsal.stages import StageClock
+from odet.reporting.log import log_traceback
+
+Identity = tuple[str, str]
+
+
+class Faults:
+    def __init__(self, cfg: Config, report: Report, clock: StageClock, *, goes_on: bool) -> None:
+        """Without `goes_on`, the first crash is raised."""
+        self._cfg, self._report, self._clock, self._goes_on = cfg, report, clock, goes_on
+        self._known: set[Identity] = set()
+        self._explained: set[str] = set()
+        """The codes of the errors that checks have found."""
+
+    def note(self, findings: Iterable[Finding]) -> None:
+        kept, silenced = split_silenced(Section.of(self._cfg), findings)
+        self._report.findings += [found for found in kept if found not in self._report.findings]
+        self._report.silenced += silenced
+        if errors := {finding.code for finding in kept if finding.severity == "error"}:
+            self._explained |= errors
+            self._clock.fail()
+
+    def untested(self, line: str) -> None:
+        if line not in self._report.untested:
+            self._report.untested.append(line)
+
+    def describe(self, error: Exception, circumstances: str = "") -> Finding:
+        finding = diagnose(error, self._cfg)
+        return replace(finding, message=f"{finding.message}\n{circumstances}".rstrip())
+
+    def identify(self, error: Exception) -> Identity:
+        """The same for each time that one fault strikes. It is quick."""
+        if isinstance(error, OdetError):
+            return error.finding.code, error.finding.where
+        frames = frames_of(error)
+        frame = [frames[-1], *(one for one in frames if is_users_file(one.filename))][-1]
+        return type(error).__name__, f"{frame.filename}:{frame.lineno}"
+
+    def is_known(self, error: Exception) -> bool:
+        return self.identify(error) in self._known
+
+    def crashed(self, error: Exception, circumstances: str = "") -> None:
+        """Call it while the error is being handled."""
+        if not self._goes_on or isinstance(error, UsageError | RankFailedError):
+            raise error
+        if not self.is_known(error):
+            self._known.add(self.identify(error))
+            log_traceback()
+            finding = self.describe(error, circumstances)
+            if self._follows_from_earlier(finding):
+                self.untested(f"part of the {self._clock.current} stage: an error above is in the way")
+            else:
+                self._report.findings.append(finding)
+        elif self._clock.current in ("train", "data"):
+            return  # Dry work may repeat a fault that belongs to another stage.
+        self._clock.fail()
+
+    @contextmanager
+    def tolerated(self, circumstances: str = "") -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.crashed(error, circumstances)
+
+    def _follows_from_earlier(self, finding: Finding) -> bool:
+        if finding.code != "crash":
+            return finding.code in self._explained
+        return bool(self._explained) and not is_users_file(finding.where.rpartition(":")[0])
