@@ -159,7 +159,10 @@ def test_a_read_only_bucket_is_refused_at_the_start(job, mounted, arguments):
 
 
 def test_too_little_room_is_told_before_any_step(cli, job):
-    config = variant("checkpoint_config = dict(by_epoch=False)\nrunner = dict(max_epochs=10**12)")
+    config = variant(
+        "checkpoint_config = dict(by_epoch=False)\nrunner = dict(max_epochs=10**12)\n"
+        "ignore_findings = ['rate-schedule', 'odd-interval']"
+    )
     assert "5000000000000 checkpoint(s)" in job(config, "--strict", status=1)
     cli("train", config, "--debug", "--work-dir", "run")
     assert [found["code"] for found in read_json("run/debug/report.json")["findings"]] == [

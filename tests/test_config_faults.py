@@ -137,6 +137,7 @@ def test_a_setting_that_nothing_reads(found, text, key, words):
         (FASTER_RCNN, "model.test_cfg.rcnn.score_cutoff", "'score_thr'"),
         (FASTER_RCNN, "model.test_cfg.rcnn.iou_threshold", "rcnn.nms.iou_threshold"),
         (FASTER_RCNN, "model.train_cfg.rcnn.sampler.positive_fraction", "'pos_fraction'"),
+        (FASTER_RCNN, "model.test_cfg.rcnn.score_threshold", "'score_thr'"),
         (FASTER_RCNN, "learning_rate", "'optimizer.lr'"),
         (VOC, "data.train.ann_file", "data.train.dataset.ann_file"),
     ],

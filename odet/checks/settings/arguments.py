@@ -11,11 +11,11 @@ from mmdet.datasets import DATASETS, PIPELINES
 from mmdet.models import DETECTORS
 
 from odet.checks.settings.names import in_force, keys_named, offer, suggestion, unread, value_at
-from odet.checks.settings.words import framework_words, model_options, users_words
+from odet.checks.settings.words import framework_words, possible_options, sure_options, users_words
 from odet.config.components import component_class, parameter_names
 from odet.config.origins import Origins
 from odet.config.sections import ABSENT, Section, is_within, lookup
-from odet.findings import Finding, did_you_mean
+from odet.findings import Finding, did_you_mean, near_names
 
 _REGISTRIES = (DETECTORS, DATASETS, PIPELINES, HOOKS, BBOX_ASSIGNERS, BBOX_SAMPLERS, BBOX_CODERS)
 _IMPLIED_CLASSES = {"checkpoint_config": CheckpointHook, "evaluation": EvalHook}
@@ -87,8 +87,11 @@ def _swallows(cls: type) -> bool:
 def _check_options(root: Section, section: Section, origins: Origins) -> Iterator[Finding]:
     for name in _added_names(section, origins):
         key, places = section.key_of(name), _proper_places(root, section, name, origins)
-        if (places or name not in model_options()) and name not in users_words(root):
-            siblings = {*section.values} - {name}
+        siblings = {*section.values} - {name}
+        # `score_threshold` is a word of the code, but beside `score_thr` it is a misspelling.
+        is_like_one = near_names(name, siblings & sure_options(), cutoff=0.7)
+        known = sure_options() if is_like_one else possible_options()
+        if (places or name not in known) and name not in users_words(root):
             remedy = offer(places) if places else suggestion(root, key, siblings)
             yield unread(key, remedy or did_you_mean(name, siblings, "Remove it."))
 

@@ -13,6 +13,7 @@ from odet.config.sections import Section
 _WORD = re.compile(rb"[A-Za-z_]\w*")
 # As an attribute or as a key, which is how a model reads its train_cfg and test_cfg.
 _READ_NAME = re.compile(rb"""[.'"]([A-Za-z_]\w*)""")
+_READ_OPTION = re.compile(rb"""cfg(?:\.get\(\s*['"]|\[['"]|\.)(\w+)""")
 _FRAMEWORKS = ("mmdet", "mmcv")
 _is_users = cache(is_users_file)
 
@@ -23,7 +24,13 @@ def framework_words() -> frozenset[str]:
 
 
 @cache
-def model_options() -> frozenset[str]:
+def sure_options() -> frozenset[str]:
+    """Those that are read straight from something called a `cfg`."""
+    return _found(_READ_OPTION, _files_of("mmdet"))
+
+
+@cache
+def possible_options() -> frozenset[str]:
     return _found(_READ_NAME, [file for name in _FRAMEWORKS for file in _files_of(name)])
 
 
