@@ -56,6 +56,7 @@ def rehearse(
     world_size: int | None = None,
     strict: bool = False,
     trust_checkpoint: bool = False,
+    overfit: bool = False,
 ) -> Report:
     """Rehearse a config, print the outcome and write `<work dir>/debug/report.json`.
 
@@ -67,6 +68,7 @@ def rehearse(
         world_size=world_size,
         strict=strict,
         trust_checkpoint=trust_checkpoint,
+        overfit=overfit,
     )
     return run_rehearsal(config, options)
 

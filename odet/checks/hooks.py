@@ -16,7 +16,11 @@ def check_hooks_called(hooks: Iterable[Hook], stages_seen: Set[str]) -> Iterator
     general = {stage.replace("_train", "").replace("_val", "") for stage in stages_seen}
     for hook in filter(is_users, hooks):
         members = {n: m for cls in users_classes(hook) for n, m in vars(cls).items() if callable(m)}
-        used = {name for m in members.values() for name in getattr(getattr(m, "__code__", None), "co_names", ())}
+        used = {
+            name
+            for m in members.values()
+            for name in getattr(getattr(m, "__code__", None), "co_names", ())
+        }
         name = type(hook).__name__
         for method in members:
             is_stray = not (hasattr(Hook, method) or method in used or method.startswith("_"))
@@ -27,7 +31,7 @@ def check_hooks_called(hooks: Iterable[Hook], stages_seen: Set[str]) -> Iterator
                 yield Finding("idle-hook", "warning", place_of(hook), message, remedy)
         own = [stage for stage in _STAGES if stage in members]
         acting = [stage for stage in own if not stage.endswith("_run")]
-        if acting and not (stages_seen | general).intersection(acting):
+        if acting and (stages_seen | general).isdisjoint(acting):
             yield Finding(
                 "idle-hook",
                 "warning",

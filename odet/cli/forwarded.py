@@ -13,6 +13,7 @@ _PATH_FLAGS = ("--work-dir", "--resume-from")
 _REFUSED = {
     "--overwrite": "Every restart would wipe the run. Choose a new --work-dir.",
     "--pdb": "A job has no terminal. Use it with `odet train --debug`.",
+    "--overfit": "Use it with `odet train --debug`.",
     "--odps": "Leave it out: every job gets it.",
     **dict.fromkeys(
         ("--gpus", "--gpu-id", "--gpu-ids", "--nproc", "--world-size"),

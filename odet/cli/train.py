@@ -7,6 +7,7 @@ from typing import Any
 from odet.cli import shared
 from odet.cluster.launchers import cluster_sign, rank, world_size
 from odet.config.overrides import parse_assignments
+from odet.findings import UsageError
 from odet.rehearsal.entry import run_rehearsal
 from odet.reporting.terminal import say
 from odet.runs.entry import start_training
@@ -38,6 +39,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="how many devices the real run will have",
     )
+    rehearsal.add_argument(
+        "--overfit", action="store_true", help="also try whether the model can learn a few pictures"
+    )
     rehearsal.add_argument("--strict", action="store_true", help="count warnings as errors")
 
     folder = parser.add_argument_group("run folder")
@@ -58,6 +62,9 @@ def run(args: argparse.Namespace) -> int:
         shared.require_one_gpu(args.gpus or 1, "--gpus")
     falls_back = not args.debug and _falls_back_to_rehearsal(args)
     rehearses = args.debug or falls_back
+    if args.overfit and (not rehearses or count or world_size() > 1):
+        remedy = "Add --debug, and start one rank."
+        raise UsageError("It is a stage of a rehearsal.", where="--overfit", remedy=remedy)
     status = (
         _launch(count, args, rehearses=rehearses) if count else _run_here(args, rehearses=rehearses)
     )
@@ -83,12 +90,13 @@ def _run_here(args: argparse.Namespace, *, rehearses: bool) -> int:
         overrides=parse_assignments(args.assignments) | _settings_from_flags(args),
         work_dir=args.work_dir,
         device=shared.device_name(args),
-        world_size=args.world_size or world_size(),
+        world_size=args.world_size or (world_size() if world_size() > 1 else None),
         on_all_ranks=world_size() > 1 and "MASTER_ADDR" in os.environ,
         overwrite=args.overwrite,
         trust_checkpoint=args.trust_checkpoint,
         strict=args.strict,
         pdb=args.pdb,
+        overfit=args.overfit,
     )
     if not rehearses:
         start_training(args.config, options)

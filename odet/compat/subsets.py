@@ -25,14 +25,18 @@ def keep_few_pictures(dataset: Any, count: int) -> None:
         )
     total = len(dataset.data_infos)
     candidates = range(min(total, max(count, _PICTURES_SEARCHED)))
-    kept = sorted(sorted(candidates, key=partial(_is_empty, dataset))[:count])
+    keep_pictures(dataset, sorted(sorted(candidates, key=partial(_is_empty, dataset))[:count]))
+    limit_redraws(dataset)
+
+
+def keep_pictures(dataset: Any, kept: list[int]) -> None:
+    total = len(dataset.data_infos)
     for name in _PER_PICTURE:
         entries = getattr(dataset, name, None)
         if isinstance(entries, np.ndarray):
             setattr(dataset, name, entries[kept])
         elif entries is not None and len(entries) == total:
             setattr(dataset, name, [entries[index] for index in kept])
-    limit_redraws(dataset)
 
 
 def limit_redraws(dataset: Any) -> None:

@@ -1,6 +1,6 @@
 """The flags' defaults, and a small function for each flag."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 from mmcv.runner import (
     HOOKS,
@@ -19,7 +19,14 @@ from odet.flags import FLAG_NAMES, flags_on, set_default
 # A run with one of these does not train on the experiment's data.
 DATA_CUTTING_FLAGS = ("TRAIN_WITH_VAL_DATASET", "LESS_DATA", "LESS_BBOXES")
 
-_DEFAULT_LIMITS = {"pictures": 4, "boxes": 5, "picture_seconds": 5}
+_DEFAULT_LIMITS = {
+    "pictures": 4,
+    "boxes": 5,
+    "picture_seconds": 5,
+    "pipeline_seconds": 3,
+    "steps": 1000,
+    "overfit_steps": 300,
+}
 _BATCH_SIZE = 2
 _SAMPLED_REGIONS = 16
 _CANDIDATES = 100
@@ -34,10 +41,10 @@ def set_debug_defaults(*, debug: bool, on_gpu: bool) -> None:
         set_default("LESS_DATA", True)
 
 
-def apply_flags(root: Section) -> None:
+def apply_flags(root: Section, but: Container[str] = ()) -> None:
     """Change a config as the flags that are on ask."""
     for name in flags_on():
-        if name in _EFFECTS:
+        if name in _EFFECTS and name not in but:
             _EFFECTS[name](root)
 
 

@@ -104,7 +104,9 @@ class Evaluation(EvalHook, EngineHook):
             if self.save_best and scores:
                 self._keep_if_best(runner, scores[self.key_indicator])
 
-    def _scores(self, runner: Any) -> dict[str, float]:
+    def measure(self, runner: Any) -> dict[str, Any]:
+        """Predict, and return the data set's metrics. Only rank 0 gets any."""
+
         def after_batch(*_: Any) -> None:
             runner.notify("after_evaluation_batch")
             # An evaluation may take longer than a pre-empted job is given.
@@ -120,9 +122,12 @@ class Evaluation(EvalHook, EngineHook):
         dataset = self.dataloader.dataset
         runner.notify("before_scoring", dataset, self.latest_results)
         with prints_logged(), sigterm.raising():
-            metrics = dataset.evaluate(
-                self.latest_results, logger=runner.logger, **self.eval_kwargs
-            )
+            return dataset.evaluate(self.latest_results, logger=runner.logger, **self.eval_kwargs)
+
+    def _scores(self, runner: Any) -> dict[str, float]:
+        metrics = self.measure(runner)
+        if runner.rank != 0:
+            return {}
         runner.log_buffer.output.update(metrics, eval_iter_num=len(self.dataloader))
         runner.log_buffer.ready = True
         scores = numeric_scores(metrics)

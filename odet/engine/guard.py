@@ -52,7 +52,8 @@ class Guard(EngineHook):
         self._replay, runner.replay = runner.replay, None
         if self._replay:
             take_ranks_place(runner, self._replay)
-        self._snapshot.take()
+        if not runner.is_dry_step:
+            self._snapshot.take()
 
     def after_train_iter(self, runner: Any) -> None:
         if runner.is_dry_step:

@@ -10,6 +10,9 @@ class EngineHook(Hook):
     def after_resume(self, runner: Any) -> None:
         """All of a checkpoint's state is in place."""
 
+    def before_real_step(self, runner: Any) -> None:
+        """In a rehearsal: all hooks have prepared the step, and the model will be called."""
+
     def before_evaluation(self, runner: Any, batches: int) -> None:
         pass
 

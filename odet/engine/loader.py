@@ -34,6 +34,8 @@ class Loader(DataLoader[Any]):
     """
 
     sampler: Any
+    understudy: Callable[[], Iterator[Any]] | None = None
+    """A rehearsal's own source of batches."""
 
     def __init__(self, dataset: Any, *, seed: int, rank: int, **settings: Any) -> None:
         super().__init__(dataset, **settings)
@@ -52,6 +54,9 @@ class Loader(DataLoader[Any]):
         self._steps = steps
 
     def __iter__(self) -> Any:
+        return (self.understudy or self.fetch)()
+
+    def fetch(self) -> Iterator[Any]:
         # Hooks restart persistent workers by clearing `_iterator`, so that is where they are kept.
         inner: Any = self._iterator
         if inner is None:

@@ -51,25 +51,25 @@ class OnDevice(nn.Module):
         self._synchronised_step = ddp.__call__
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.module(*self._unpack(args), **self._unpack(kwargs))
+        return self.module(*self.unpack(args), **self.unpack(kwargs))
 
     def train_step(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
         step = self._synchronised_step or self.module.train_step
-        return step(self._unpack(batch), *args, **kwargs)
+        return step(self.unpack(batch), *args, **kwargs)
 
     def val_step(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
-        return self.module.val_step(self._unpack(batch), *args, **kwargs)
+        return self.module.val_step(self.unpack(batch), *args, **kwargs)
 
-    def _unpack(self, value: Any) -> Any:
+    def unpack(self, value: Any) -> Any:
         if isinstance(value, DataContainer):
             (chunk,) = value.data  # One chunk a device.
-            return chunk if value.cpu_only else self._unpack(chunk)
+            return chunk if value.cpu_only else self.unpack(chunk)
         if isinstance(value, torch.Tensor):
             return value.to(self.output_device, non_blocking=True).contiguous()
         if isinstance(value, dict):
-            return {key: self._unpack(item) for key, item in value.items()}
+            return {key: self.unpack(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return type(value)(map(self._unpack, value))
+            return type(value)(map(self.unpack, value))
         return value
 
 

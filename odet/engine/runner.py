@@ -12,7 +12,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from mmcv.runner import HOOKS, BaseRunner, EpochBasedRunner, IterBasedRunner
+from mmcv.runner import HOOKS, BaseRunner, EpochBasedRunner, Hook, IterBasedRunner
 from mmcv.runner.checkpoint import get_state_dict, weights_to_cpu
 from torch.optim import Optimizer
 
@@ -75,7 +75,7 @@ class Runner(BaseRunner):
     ) -> None:
         """Take what MMCV's constructor has no arguments for. `loaders` is keyed by phase."""
         self.train_loader = self.data_loader = loaders["train"]
-        self._loaders, self._workflow, self._seed = loaders, workflow, seed
+        self.loaders, self._workflow, self._seed = loaders, workflow, seed
         self.settings, self._started_from = settings, started_from
         self._attributes = state.ModuleAttributes(self.model.module)
         self._optimizers_as_built = {
@@ -89,9 +89,9 @@ class Runner(BaseRunner):
 
     def run_workflow(self) -> None:
         try:
-            self.run([self._loaders[phase] for phase, _ in self._workflow], self._workflow)
+            self.run([self.loaders[phase] for phase, _ in self._workflow], self._workflow)
         finally:
-            for loader in self._loaders.values():
+            for loader in self.loaders.values():
                 loader.close()
 
     @property
@@ -111,13 +111,17 @@ class Runner(BaseRunner):
         self._stage = stage
         if stage in _SEEDED_STAGES:
             seed_everything(self.seed_of(stage))
-        super().call_hook(stage)
+        for hook in self._hooks:
+            self.call_one_hook(hook, stage)
         if self._resuming is not None:
             # An EMA hook makes its buffers in `before_run` and swaps them as an epoch starts. The
             # saved weights go in after whichever of these the saved run had been through.
             inside_epoch = self._resuming.progress.step_in_epoch is not None and self.by_epoch
             if stage == ("before_train_epoch" if inside_epoch else "before_run"):
                 self._finish_resume(self._resuming)
+
+    def call_one_hook(self, hook: Hook, stage: str) -> None:
+        getattr(hook, stage)(self)
 
     def notify(self, moment: str, *details: Any) -> None:
         """Call a method of `EngineHook` on the hooks of that kind."""
@@ -167,14 +171,20 @@ class Runner(BaseRunner):
             path = Path(out_dir, (filename_tmpl or "epoch_{}.pth").format(self.epoch + 1))
         else:
             path = Path(out_dir, (filename_tmpl or "iter_{}.pth").format(self.iter + 1))
-        is_best = str(path) == self.meta.get("hook_msgs", {}).get("best_ckpt")
+        is_best = self.is_best(path)
         self.notify("before_save", path, save_optimizer, is_best)
-        write_checkpoint(self._content(meta or {}, save_optimizer, save_optimizer), path)
+        self.write_checkpoint(path, meta or {}, save_optimizer)
         if create_symlink:
             with suppress(OSError):  # Not every file system has links, and nothing needs this one.
                 path.with_name("latest.pth").unlink(missing_ok=True)
                 path.with_name("latest.pth").symlink_to(path.name)
         self.notify("after_save", path, save_optimizer, is_best)
+
+    def is_best(self, path: Path) -> bool:
+        return str(path) == self.meta.get("hook_msgs", {}).get("best_ckpt")
+
+    def write_checkpoint(self, path: Path, meta: dict[str, Any], with_optimizer: bool) -> None:
+        write_checkpoint(self._content(meta, with_optimizer, with_optimizer), path)
 
     def content_before_step(self, *, with_gradients: bool) -> dict[str, Any]:
         """A checkpoint that resumes at the step in hand, which must not have been applied."""

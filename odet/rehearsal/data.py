@@ -1,35 +1,30 @@
 """Choose the data to rehearse on: the real splits, validation alone, or stand-ins."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
-from mmcv import Config
 from mmdet.datasets import DATASETS
 
-from odet.checks.datasets import list_paths, require_usable
-from odet.compat.subsets import limit_redraws
+from odet.checks.datasets import list_paths
 from odet.config.components import component_class
 from odet.config.sections import Section
 from odet.config.splits import locations, missing_paths, sources
 from odet.debug.effects import train_with_val_dataset, validation_partner
-from odet.engine.datasets import build_datasets, built_sources, used_splits
-from odet.engine.loader import build_loader
 from odet.findings import Finding, OdetError
 from odet.flags import set_default
-from odet.rehearsal.report import Report
+from odet.rehearsal.faults import Faults
 from odet.rehearsal.standins import use_standins
 
 # Stands in for the training split's size where that split is not on this machine.
 ASSUMED_STEPS_PER_EPOCH = 1000
 
 
-def choose_data(
-    cfg: Config, root: Section, scratch: Path, world_size: int, report: Report
-) -> int | None:
-    """Point the config at data that is here. Returns the real epoch's steps, if known."""
+def choose_data(root: Section, splits: Sequence[str], scratch: Path, faults: Faults) -> bool:
+    """Point the config at data that is here. Returns whether that is the real training split."""
     absent_train, absent_val = missing_paths(root, "train"), missing_paths(root, "val")
     val_can_train = not absent_val and _val_has_all_that_training_reads(root)
     if not absent_train:
-        if absent_val and "val" in used_splits(cfg):
+        if absent_val and "val" in splits:
             raise OdetError(
                 f"Training data is here, but validation data is not: {list_paths(absent_val)}.",
                 code="missing-data",
@@ -38,7 +33,7 @@ def choose_data(
             )
         if not val_can_train:
             set_default("TRAIN_WITH_VAL_DATASET", False)
-        return _study_real_data(cfg, world_size, report)
+        return True
 
     if val_can_train:
         train_with_val_dataset(root)
@@ -49,19 +44,13 @@ def choose_data(
         set_default("TRAIN_WITH_VAL_DATASET", bool(absent_val))
         substitute = "generated stand-ins"
     absent = list_paths(absent_train | absent_val)
-    report.findings.append(
-        Finding(
-            "missing-data",
-            "warning",
-            next(iter(absent_train)),
-            f"Rehearsed on {substitute}. Not on this machine: {absent}.",
-            "Make sure that the real run will find the data, or rehearse where it is.",
-        )
-    )
-    report.untested.append(
+    message = f"Rehearsed on {substitute}. Not on this machine: {absent}."
+    remedy = "Make sure that the real run will find the data, or rehearse where it is."
+    faults.note([Finding("missing-data", "warning", next(iter(absent_train)), message, remedy)])
+    faults.untested(
         f"the training data: not here, so an epoch was taken to be {ASSUMED_STEPS_PER_EPOCH} steps"
     )
-    return None
+    return False
 
 
 def _val_has_all_that_training_reads(root: Section) -> bool:
@@ -78,16 +67,3 @@ def _can_read(source: Section, partner: Section) -> bool:
     classes = (component_class(part.values, DATASETS) for part in (source, partner))
     same_format = len({getattr(cls, "load_annotations", None) for cls in classes}) == 1
     return same_format and kinds <= locations(partner).keys()
-
-
-def _study_real_data(cfg: Config, world_size: int, report: Report) -> int:
-    """Open the splits as the real run will, which the debug flags would otherwise hide."""
-    data = build_datasets(cfg)
-    require_usable(data)
-    dataset = data.train
-    for source in built_sources(dataset):
-        limit_redraws(source)
-    for index in {0, len(dataset) - 1}:
-        dataset[index]
-    report.untested.append("most pictures in the training pipeline: only a few went through it")
-    return len(build_loader(cfg, "train", dataset, ranks=(0, world_size)))

@@ -12,23 +12,21 @@ from odet.config.splits import missing_paths
 from odet.data.survey import CACHE_FILE, users_cache
 from odet.debug.effects import limit
 from odet.engine.datasets import used_splits
-from odet.findings import Finding, OdetError
-from odet.rehearsal.report import Report
+from odet.findings import Finding
+from odet.rehearsal.faults import Faults
 from odet.reporting.bars import counting
 from odet.reporting.terminal import say
 
 
-def check_real_data(cfg: Config, folder: Path, report: Report) -> None:
-    """Raises after all are made, if any found an error. What was opened is cached in `folder`."""
+def check_real_data(cfg: Config, folder: Path, faults: Faults) -> None:
+    """What was opened is cached in `folder`."""
     if cfg.get("no_data_checks"):
-        report.untested.append("the annotations and pictures: their checks are switched off")
+        faults.untested("the annotations and pictures: their checks are switched off")
         return
     findings, untested = from_main(lambda: _check(cfg, folder))
-    report.untested += untested
-    ends_it = next((finding for finding in reversed(findings) if finding.severity == "error"), None)
-    report.findings += [finding for finding in findings if finding is not ends_it]
-    if ends_it is not None:
-        raise OdetError.of(ends_it)
+    faults.note(findings)
+    for line in untested:
+        faults.untested(line)
 
 
 def _check(cfg: Config, folder: Path) -> tuple[list[Finding], list[str]]:

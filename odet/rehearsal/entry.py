@@ -6,7 +6,7 @@ from odet.cluster.mount import delivered
 from odet.config.load import ConfigSource, config_name, load, preflight
 from odet.config.settings import DEBUG_FOLDER
 from odet.findings import UsageError
-from odet.rehearsal.report import Report
+from odet.rehearsal.report import Report, Stage
 from odet.rehearsal.stages import StageClock
 from odet.rehearsal.summary import show_report
 from odet.reporting.debugger import post_mortem
@@ -21,8 +21,9 @@ REPORT_FILE, PAGE_FILE = "report.json", "report.html"
 @run_environment()
 def run_rehearsal(source: ConfigSource, options: Options) -> Report:
     report = Report(strict=options.strict)
+    report.stages += [Stage("overfit")] * options.overfit
     clock = StageClock(report.stages)
-    name, cfg = config_name(source), None
+    name, cfg, origins = config_name(source), None, None
     run_folder = options.run_folder(name)
     ranks = f" on {world_size()} ranks" if options.on_all_ranks else ""
     say(f"Rehearsing {name}{ranks}.", "bold")
@@ -32,9 +33,9 @@ def run_rehearsal(source: ConfigSource, options: Options) -> Report:
 
         clock.enter("config")
         loaded = load(source, options.overrides)
-        cfg, report.findings = loaded.cfg, loaded.findings
+        cfg, origins = loaded.cfg, loaded.origins
         run_folder = options.run_folder(name, cfg.get("work_dir"))
-        Performance(cfg, options, report, clock).run(run_folder)
+        Performance(loaded, options, report, clock).run(run_folder)
     except UsageError:
         raise
     except Exception as error:
@@ -48,6 +49,9 @@ def run_rehearsal(source: ConfigSource, options: Options) -> Report:
         if options.pdb:
             post_mortem(error)
     clock.stop()
+    if origins is not None:
+        for findings in (report.findings, report.silenced):
+            findings[:] = map(origins.place, findings)
 
     if rank() == 0 or not options.on_all_ranks:
         from odet.rehearsal.page import report_page  # OpenCV would slow `--help` down.

@@ -34,6 +34,10 @@ class Faults:
             self._explained |= errors
             self._clock.fail()
 
+    @property
+    def has_errors(self) -> bool:
+        return any(finding.severity == "error" for finding in self._report.findings)
+
     def untested(self, line: str) -> None:
         if line not in self._report.untested:
             self._report.untested.append(line)
@@ -62,7 +66,9 @@ class Faults:
             log_traceback()
             finding = self.describe(error, circumstances)
             if self._follows_from_earlier(finding):
-                self.untested(f"part of the {self._clock.current} stage: an error above is in the way")
+                self.untested(
+                    f"part of the {self._clock.current} stage: an error above is in the way"
+                )
             else:
                 self._report.findings.append(finding)
         elif self._clock.current in ("train", "data"):

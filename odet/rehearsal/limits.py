@@ -3,16 +3,13 @@
 import torch
 
 from odet.config.sections import Section
-from odet.rehearsal.plan import Plan
 from odet.runs.options import Options
 
 
-def limits_of(root: Section, plan: Plan, device: torch.device, options: Options) -> list[str]:
+def limits_of(root: Section, device: torch.device, options: Options) -> list[str]:
     """Read from the config after the rehearsal's changes, and from the record of them."""
     changed = {change.key.rpartition(".")[2] for change in root.changes}
     types = [str(change.before) for change in root.changes if change.key.endswith(".type")]
-    skipped = plan.total_steps - len(plan.steps)
-    between = ", and all epochs but the first and last" if (plan.epochs or 0) > 2 else ""
     conditional = {
         "fp16: needs a GPU": "fp16" in changed or any("Fp16" in kind for kind in types),
         "SyncBN: needs several GPUs": any("Sync" in kind for kind in types),
@@ -21,7 +18,8 @@ def limits_of(root: Section, plan: Plan, device: torch.device, options: Options)
         "NCCL: needs several GPUs": options.on_all_ranks and device.type == "cpu",
         "pictures at full size in the model": "img_scale" in changed,
         "evaluation: switched off": root.get("no_validate"),
-        f"{skipped} of the run's {plan.total_steps} steps{between}": skipped,
+        "the whole schedule: a rehearsal on one rank visits it": options.on_all_ranks,
+        "whether the model can learn: --overfit tries it": not options.overfit,
     }
     return [
         *(limit for limit, applies in conditional.items() if applies),

@@ -9,35 +9,35 @@ from odet.config.sections import Section
 from odet.config.settings import resume_holders, resume_source
 from odet.engine.checkpoints import Checkpoint
 from odet.findings import Finding, OdetError
-from odet.rehearsal.report import Report
+from odet.rehearsal.faults import Faults
 from odet.runs.folder import find_checkpoint
 
 _WEIGHTS_SETTINGS = ("checkpoint", "ckpt", "pretrained")
 
 
-def take_resumed_checkpoint(root: Section, report: Report) -> Checkpoint | None:
+def take_resumed_checkpoint(root: Section, faults: Faults) -> Checkpoint | None:
     """Take `resume_from` out of the config: a rehearsal starts at step 0, with those weights."""
     name = resume_source(root)
     for section in resume_holders(root):
         section.drop("resume_from")
-    if name is None or not _is_here(name := find_checkpoint(name), "resume_from", report):
+    if name is None or not _is_here(name := find_checkpoint(name), "resume_from", faults):
         return None
     saved = Checkpoint.read(name)
-    report.untested.append(f"going on from step {saved.progress.iter} of {name}")
+    faults.untested(f"going on from step {saved.progress.iter} of {name}")
     return saved
 
 
-def skip_absent_weights(root: Section, report: Report) -> None:
+def skip_absent_weights(root: Section, faults: Faults) -> None:
     """Open each checkpoint that the config names, and take out those that are not here."""
     if root.get("load_from"):
         root.set("load_from", find_checkpoint(root.get("load_from")))
-    if root.get("load_from") and not _is_here(root.get("load_from"), "load_from", report):
+    if root.get("load_from") and not _is_here(root.get("load_from"), "load_from", faults):
         root.drop("load_from")
 
     for part in list(root.walk("model")):
         for init in part.sections("init_cfg"):
             name = init.get("checkpoint")
-            if name and not _is_here(name, init.key_of("checkpoint"), report):
+            if name and not _is_here(name, init.key_of("checkpoint"), faults):
                 _drop_initialiser(part, init)
         if ".init_cfg" in part.key:
             continue
@@ -46,9 +46,9 @@ def skip_absent_weights(root: Section, report: Report) -> None:
                 continue
             if name is True and setting == "pretrained":  # Such as timm, which fetches its own.
                 part.set(setting, False)
-                report.untested.append(f"the weights of {part.key}: a rehearsal downloads none")
+                faults.untested(f"the weights of {part.key}: a rehearsal downloads none")
             elif (
-                name and isinstance(name, str) and not _is_here(name, part.key_of(setting), report)
+                name and isinstance(name, str) and not _is_here(name, part.key_of(setting), faults)
             ):
                 part.set(setting, None)
 
@@ -59,11 +59,11 @@ def _drop_initialiser(part: Section, init: Section) -> None:
     part.set("init_cfg", others or None)
 
 
-def _is_here(name: str, key: str, report: Report) -> bool:
+def _is_here(name: str, key: str, faults: Faults) -> bool:
     try:
         Checkpoint.read(name)
     except NotDownloadedError:
-        report.untested.append(f"the weights {name}: not cached, and a rehearsal downloads none")
+        faults.untested(f"the weights {name}: not cached, and a rehearsal downloads none")
         return False
     except KeyError:
         raise OdetError(
@@ -77,20 +77,20 @@ def _is_here(name: str, key: str, report: Report) -> bool:
             raise
         message = f"{name} is not on this machine, so the rehearsal went on without it."
         remedy = "Make sure that the real run will find it."
-        report.findings.append(Finding("missing-checkpoint", "warning", key, message, remedy))
+        faults.note([Finding("missing-checkpoint", "warning", key, message, remedy)])
         return False
     return True
 
 
-def skip_unfit_hooks(root: Section, report: Report) -> None:
+def skip_unfit_hooks(root: Section, faults: Faults) -> None:
     owners = [(root, "custom_hooks"), *((log, "hooks") for log in root.sections("log_config"))]
     for owner, name in owners:
         reasons = {hook: _why_unfit(hook) for hook in owner.sections(name)}
         if any(reasons.values()):
             owner.set(name, [hook.values for hook, reason in reasons.items() if not reason])
-            report.untested += [
-                f"{hook.get('type')}: {why}" for hook, why in reasons.items() if why
-            ]
+            for hook, why in reasons.items():
+                if why:
+                    faults.untested(f"{hook.get('type')}: {why}")
 
 
 def _why_unfit(hook: Section) -> str | None:

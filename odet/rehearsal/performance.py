@@ -4,61 +4,67 @@ import gc
 import os
 import tempfile
 from contextlib import nullcontext
-from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-import torch
-from mmcv import Config
-from torch.utils.data import DataLoader, TensorDataset
-
-from odet.checks.config import check_savable, require_trainable
-from odet.checks.crashes import diagnose
-from odet.checks.datasets import require_class_lists, require_usable
-from odet.checks.space import check_run_space, check_writable
+from odet.checks.datasets import require_usable
+from odet.checks.model.weights import check_initial_weights
+from odet.checks.resumed import check_resumed
+from odet.checks.settings import check_schedule
+from odet.checks.space import check_run_space
 from odet.cluster.devices import choose_device
-from odet.cluster.odps import check_on_bucket
 from odet.cluster.ranks import from_main, is_main
-from odet.config.load import copy_config
+from odet.config.load import Loaded, copy_config
 from odet.config.sections import Section, net_changes
-from odet.config.settings import load_in_main_process, scale_learning_rate
+from odet.config.settings import load_in_main_process
 from odet.debug.confine import confine_outputs
-from odet.debug.effects import apply_flags, set_debug_defaults
-from odet.engine.build import build_evaluation, build_optimizer_hook, build_runner
+from odet.debug.effects import apply_flags, limit, set_debug_defaults
+from odet.engine.build import build_runner
 from odet.engine.checkpoints import Checkpoint, load_all_weights
 from odet.engine.datasets import Datasets, build_datasets, used_splits
+from odet.engine.evaluation import Evaluation
+from odet.engine.loader import build_loader
 from odet.engine.runner import Runner
 from odet.engine.seeding import draw_seed
-from odet.findings import Finding, OdetError, UsageError
-from odet.flags import on_odps
+from odet.flags import flags_on
 from odet.rehearsal import shrink
+from odet.rehearsal.config_checks import check_config
 from odet.rehearsal.data import ASSUMED_STEPS_PER_EPOCH, choose_data
 from odet.rehearsal.data_checks import check_real_data
+from odet.rehearsal.faults import Faults
 from odet.rehearsal.folder import LOG_FILE, debug_workspace, without_leftovers
-from odet.rehearsal.hooks import Paused, Tour, Witness
+from odet.rehearsal.health import Health, has_users_code
 from odet.rehearsal.limits import limits_of
 from odet.rehearsal.omissions import skip_absent_weights, skip_unfit_hooks, take_resumed_checkpoint
-from odet.rehearsal.plan import Plan, make_plan
+from odet.rehearsal.overfit import overfit
+from odet.rehearsal.real_data import RealData
 from odet.rehearsal.report import Report
+from odet.rehearsal.runs import Runs
+from odet.rehearsal.scoring import detect_nothing, score_the_truth
 from odet.rehearsal.stages import StageClock
-from odet.reporting.log import log_traceback, logging_to
-from odet.runs.folder import RunFolder
+from odet.rehearsal.tour.plan import Schedule
+from odet.reporting.bars import counting
+from odet.reporting.log import logging_to
 from odet.runs.options import Options
 from odet.runs.session import as_one_job, ending_together, process_settings
-from odet.runs.start import require_room
 from odet.runs.workspace import Workspace
 
 
 class Performance:
-    """One rehearsal of `cfg`, which it changes. A fault that ends it is raised."""
+    """One rehearsal of a config, which it changes. On ranks or with --pdb, a crash is raised."""
 
-    def __init__(self, cfg: Config, options: Options, report: Report, clock: StageClock) -> None:
-        self._cfg, self._root = cfg, Section.of(cfg)
+    def __init__(self, loaded: Loaded, options: Options, report: Report, clock: StageClock) -> None:
+        self._loaded, self._cfg, self._root = loaded, loaded.cfg, Section.of(loaded.cfg)
         self._options, self._report, self._clock = options, report, clock
+        goes_on = not (options.on_all_ranks or options.pdb)
+        self._faults = Faults(self._cfg, report, clock, goes_on=goes_on)
         self._device = choose_device(options.device)
-        self._saved: set[Path] = set()
-        self._resumed: Checkpoint | None = None
+        self._as_written = Section.of(copy_config(self._cfg))
         self._workspace = Workspace()
-        self._as_written = Section.of(copy_config(cfg))
+        self._saved: set[Path] = set()
+        self._real: RealData | None = None
+        self._start: Checkpoint | None = None
+        self._checkpoint: Checkpoint | None = None
 
     def run(self, run_folder: Path) -> None:
         os.environ["DRY_RUN"] = "True"  # todd passes this to `eval`.
@@ -73,132 +79,126 @@ class Performance:
             ending_together(cfg),
         ):
             try:
-                self._check_config(run_folder)
+                check_config(self._loaded, run_folder, self._options, self._faults)
                 self._clock.enter("data")
-                check_real_data(cfg, folder, self._report)
-                plan, data = self._prepare(Path(scratch), work_dir)
-                self._report.untested += limits_of(self._root, plan, self._device, self._options)
-                self._train(plan, data)
+                with self._faults.tolerated():
+                    check_real_data(cfg, folder, self._faults)
+                self._study_data(Path(scratch))
+                self._shrink(work_dir)
+                self._perform()
+            except Exception as error:
+                self._faults.crashed(error)
+                self._faults.untested("all that comes after the fault")
             finally:
                 self._report.changes = net_changes(self._root.changes)
 
-    def _check_config(self, run_folder: Path) -> None:
-        """All that the debug flags would hide, on the config as written."""
-        cfg, root = self._cfg, self._root
-        require_trainable(root, used_splits(cfg))
-        require_class_lists(root, used_splits(cfg))
-        scale_learning_rate(root, self._options.world_size or 1)
-        build_optimizer_hook(cfg)
-        if not cfg.get("no_validate"):
-            build_evaluation(cfg, DataLoader(TensorDataset(torch.empty(0))))
-        self._report.findings += check_on_bucket(run_folder) + check_savable(cfg)
-        if not is_main():
-            return
-        self._report.findings += check_writable(run_folder, root)
-        try:
-            require_room(RunFolder(run_folder, root), root, overwrite=self._options.overwrite)
-        except UsageError:
-            raise
-        except OdetError as refusal:
-            self._report.findings.append(replace(refusal.finding, severity="note"))
-        if not (root.sections("checkpoint_config") or root.get("evaluation", {}).get("save_best")):
-            message = "The real run would save no weights."
-            remedy = "Set checkpoint_config = dict(interval=1)."
-            self._report.findings.append(
-                Finding("no-checkpoints", "warning", "checkpoint_config", message, remedy)
-            )
-
-    def _prepare(self, scratch: Path, work_dir: Path) -> tuple[Plan, Datasets]:
-        cfg, root = self._cfg, self._root
+    def _study_data(self, scratch: Path) -> None:
+        cfg, root, faults = self._cfg, self._root, self._faults
         if cfg.get("seed") is None:
             root.set("seed", from_main(draw_seed))
-        steps = choose_data(cfg, root, scratch, self._options.world_size or 1, self._report)
-        plan = make_plan(root, steps or ASSUMED_STEPS_PER_EPOCH)
+        is_real, steps = choose_data(root, used_splits(cfg), scratch, faults), None
+        with faults.tolerated():
+            self._real = RealData(cfg, faults)
+            if is_real:
+                ranks = 0, self._options.world_size or 1
+                steps = len(build_loader(cfg, "train", self._real.sets.train, ranks))
+            self._report.pictures = self._real.try_pipelines()
+        faults.note(check_schedule(self._as_written, steps) if steps else ())
+        self._schedule = Schedule.of(root, steps or ASSUMED_STEPS_PER_EPOCH)
+        self._report.steps_per_epoch = self._schedule.epochs and self._schedule.steps_per_epoch
 
+    def _shrink(self, work_dir: Path) -> None:
+        root, by_the_user = self._root, flags_on()
         set_debug_defaults(debug=True, on_gpu=self._device.type == "cuda")
-        apply_flags(root)
+        # Hooks must meet evaluations when the real run has them.
+        apply_flags(root, but={"FREQUENT_EVAL"}.difference(by_the_user))
         shrink.shrink_pictures(root)
         shrink.use_one_worker(root)
         shrink.keep_weak_detections(root)
-        skip_unfit_hooks(root, self._report)
+        skip_unfit_hooks(root, self._faults)
         confine_outputs(root, work_dir)
         if self._options.pdb:  # A debugger cannot stop in a worker.
             load_in_main_process(root)
-        data = build_datasets(cfg)
-        require_usable(data)
-
+        self._data = self._small_data()
         self._clock.enter("build")
-        self._resumed = take_resumed_checkpoint(root, self._report)
-        skip_absent_weights(root, self._report)
-        return plan, data
+        self._start = take_resumed_checkpoint(root, self._faults)
+        if self._start is not None:
+            self._faults.note(check_resumed(self._start, self._as_written))
+        skip_absent_weights(root, self._faults)
+        for line in limits_of(root, self._device, self._options):
+            self._faults.untested(line)
 
-    def _train(self, plan: Plan, data: Datasets) -> None:
-        try:
-            self._run_from_start(plan, data, pauses=True)
-        except Paused as pause:
-            checkpoint = pause.checkpoint
+    def _small_data(self) -> Datasets:
+        require_usable(data := build_datasets(self._cfg))
+        return data
+
+    def _perform(self) -> None:
+        is_alone = not self._options.on_all_ranks
+        runs = Runs(self._root, self._faults, self._clock, self._saved, is_alone=is_alone)
+        self._run_unbroken(runs)
+        runs.prove(self._runner_at_start)
+        if self._checkpoint is not None:
+            self._clock.enter("resume")
+            runs.resumed(self._runner(), self._checkpoint)
         else:
-            self._report.untested.append("resuming: the runner saves checkpoints in its own way")
-            return
-        gc.collect()  # The first runner, or two models would be in memory at once.
-        saved = from_main(lambda: self._through_the_folder(checkpoint, plan))
-        self._clock.enter("resume")
-        # Workers have had their test, and forking a trained model slows its next step by half.
-        cfg = copy_config(self._cfg)
-        load_in_main_process(Section.of(cfg))
-        runner = self._runner(cfg, plan, data, pauses=False)
-        runner.resume_opened(saved)
-        try:
-            runner.run_workflow()
-        except Exception as error:
-            # Ranks that fail apart cannot start again together.
-            if self._clock.current != "train" or self._options.on_all_ranks:
-                raise
-            self._blame_resume_if_sound_without(error, plan)
+            self._faults.untested("resuming: odet saw no checkpoint being saved")
+        if self._options.overfit and not self._faults.has_errors:
+            self._clock.enter("overfit")
+            steps = limit(self._root, "overfit_steps")
+            with counting("steps on one batch", steps) as advance:
+                self._faults.note([overfit(self._runner_at_start(), steps, advance)])
 
-    def _through_the_folder(self, checkpoint: Path, plan: Plan) -> Checkpoint:
+    def _run_unbroken(self, runs: Runs) -> None:
+        faults, real, runner = self._faults, self._real, self._runner_at_start()
+        runner.logger.info("%s\n%s", runner.meta["env_info"], runner.meta["config"])
+        if self._start is None:
+            faults.note(check_initial_weights(self._root, runner.model.module))
+        is_own = has_users_code(runner.model.module)
+        # A model that steps its own optimizers makes its own backward passes.
+        can_probe = real is not None and self._cfg.get("optimizer_config", {}) is not None
+        probes: Any = real.probes(self._data, is_thorough=is_own) if real and can_probe else ()
+        runner.register_hook(health := Health(runner, iter(probes), faults), "LOWEST")
+        tour = runs.unbroken(runner, self._schedule, self._open_checkpoint)
+        self._report.rates = sorted(tour.witness.rates.items())
+        finds_unused = bool(self._cfg.get("find_unused_parameters"))
+        faults.note(health.findings(self._options.world_size, finds_unused=finds_unused))
+        for evaluation in (hook for hook in tour.hooks if isinstance(hook, Evaluation)):
+            if tour.script.metrics and is_main():
+                self._clock.enter("evaluate")
+                scored = (real.sets if real else self._data).val
+                score_the_truth(scored, tour.witness.result, evaluation, faults)
+                if is_own and not self._options.on_all_ranks:
+                    detect_nothing(runner, evaluation, faults)
+        if any(key.startswith(("data", "validation")) for key in tour.casting.changed):
+            self._data = self._small_data()  # For the next runner, as they were.
+        self._real = None
+
+    def _open_checkpoint(self, file: Path) -> None:
+        self._checkpoint = from_main(lambda: self._through_the_folder(file))
+
+    def _through_the_folder(self, file: Path) -> Checkpoint:
         """Open the checkpoint as a restarted job would: from the bucket, if there is one."""
         self._clock.enter("checkpoint")
-        size, steps = checkpoint.stat().st_size, plan.steps_per_epoch
-        self._report.findings += check_run_space(self._run_folder, self._as_written, size, steps)
+        size, steps = file.stat().st_size, self._schedule.steps_per_epoch
+        self._faults.note(check_run_space(self._run_folder, self._as_written, size, steps))
         self._workspace.publish(wait=True)
         self._workspace.note_checkpoints()  # So that they leave the bucket in the end.
-        self._clock.enter("resume")
         if not self._workspace.twin:
-            return Checkpoint.read(checkpoint)
-        return self._workspace.open_checkpoint(checkpoint)
+            return Checkpoint.read(file)
+        return self._workspace.open_checkpoint(file)
 
-    def _blame_resume_if_sound_without(self, error: Exception, plan: Plan) -> None:
-        """A hook may rely on what it saw in the first epoch, which only a resumed run lacks."""
-        log_traceback()
-        self._run_from_start(plan, build_datasets(self._cfg), pauses=False)
-        self._clock.fail("resume")
-        crash = diagnose(error, self._cfg)
-        self._report.findings.append(
-            replace(
-                crash,
-                code="resume-crash",
-                severity="error" if on_odps() or self._cfg.get("auto_resume") else "warning",
-                message=f"An unbroken run works, but a resumed one crashes.\n{crash.message}",
-                remedy="Give the hook state_dict() and load_state_dict(state) methods.",
-            )
-        )
-
-    def _run_from_start(self, plan: Plan, data: Datasets, *, pauses: bool) -> None:
-        runner = self._runner(self._cfg, plan, data, pauses=pauses)
-        runner.logger.info("%s\n%s", runner.meta["env_info"], runner.meta["config"])
-        if self._resumed is not None:
-            load_all_weights(runner.model.module, self._resumed)
+    def _runner_at_start(self) -> Runner:
+        runner = self._runner()
+        if self._start is not None:
+            load_all_weights(runner.model.module, self._start)
         elif self._cfg.get("load_from"):
             runner.load_checkpoint(self._cfg.load_from)
-        self._clock.enter("train")
-        runner.run_workflow()
+        return runner
 
-    def _runner(self, cfg: Config, plan: Plan, data: Datasets, *, pauses: bool) -> Runner:
-        runner = build_runner(cfg, data, self._device, self._workspace.twin)
+    def _runner(self) -> Runner:
+        gc.collect()  # The last runner, or two models would be in memory at once.
+        runner = build_runner(self._cfg, self._data, self._device, self._workspace.twin)
         runner.timestamp = Path(LOG_FILE).stem
-        runner.train_loader.steps_per_epoch = plan.steps_per_epoch
-        runner.register_hook(Witness(plan, self._clock, self._saved, pauses=pauses), "LOWEST")
-        runner.register_hook(tour := Tour(plan), "HIGHEST")
-        runner.hooks.sort(key=lambda hook: hook is not tour)  # Even before the user's HIGHEST.
+        runner.train_loader.steps_per_epoch = self._schedule.steps_per_epoch
+        runner.guard.saves_replay = False
         return runner

@@ -52,7 +52,9 @@ class RealData:
         self._picks = choice.picks
         train = self._trial("train", self.sets.train, choice.picks, len(names), seconds)
         self._gives_empty_samples = from_main(lambda: train.gives_empty_samples)
-        among = "" if choice.is_complete else f", the hardest of {choice.pictures_seen:,} among them"
+        among = (
+            "" if choice.is_complete else f", the hardest of {choice.pictures_seen:,} among them"
+        )
         self._faults.untested(f"the training pipeline beyond {train.draws:,} draws{among}")
         if self.sets.val is not None:
             picks = [pick for pick in choose_hard(self.sets.val).picks if pick.is_extreme]
@@ -61,7 +63,9 @@ class RealData:
         shown = (as_augmented(sample, pick.reason, names) for pick, sample in train.samples)
         return [picture for picture in shown if picture is not None]
 
-    def _trial(self, split: str, dataset: Any, picks: list[Pick], classes: int, seconds: float) -> Trial:
+    def _trial(
+        self, split: str, dataset: Any, picks: list[Pick], classes: int, seconds: float
+    ) -> Trial:
         trial = Trial(self._root.sections(f"data.{split}"), dataset, classes, self._faults.crashed)
         with self._faults.tolerated():
             trial.run(picks, seconds, kept=_SHOWN)
@@ -78,7 +82,9 @@ class RealData:
         for_classes = [pick for pick in self._picks if not pick.is_extreme]
         size = min(self._batch_size, 2 if is_thorough else _STOCK_PROBE)
         if is_thorough:
-            groups = [[pick] * size for pick in extremes] + _chunks(for_classes, size)[:_CLASS_PROBES]
+            groups = [[pick] * size for pick in extremes] + _chunks(for_classes, size)[
+                :_CLASS_PROBES
+            ]
             groups += [(self._picks * _LARGEST_PROBE)[: min(self._batch_size, _LARGEST_PROBE)]]
         else:
             groups = _chunks(extremes, size)[:2]

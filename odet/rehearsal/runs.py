@@ -1,6 +1,5 @@
 """The runs of a rehearsal: the unbroken one, a proof of doubtful crashes, and a resumed one."""
 
-import gc
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +11,7 @@ from odet.config.sections import Section
 from odet.debug.effects import limit
 from odet.engine.checkpoints import Checkpoint
 from odet.engine.runner import Runner
-from odet.findings import Finding, some_of
+from odet.findings import Finding, Severity, some_of
 from odet.flags import on_odps
 from odet.rehearsal.faults import Faults, Identity
 from odet.rehearsal.resuming import StateRecorder, compare_rates, compare_states
@@ -38,7 +37,7 @@ class Runs:
         self, runner: Runner, schedule: Schedule, on_checkpoint: Callable[[Path], None]
     ) -> Tour:
         tour = Tour(runner, self._plan(runner, schedule), self._clock, self._saved, self._meet)
-        self._tour, self._state = tour, StateRecorder(tour.hooks)
+        self._state = StateRecorder(tour.hooks)
         self._has_own_hooks = any(map(is_users, (runner, *tour.hooks)))
         runner.register_hook(self._state, "LOWEST")
         tour.witness.on_checkpoint = on_checkpoint
@@ -46,6 +45,7 @@ class Runs:
         tour.run()
         self._faults.note(self._judge(tour))
         tour.evaluate_if_never()
+        self._first = tour.record
         return tour
 
     def _plan(self, runner: Runner, schedule: Schedule) -> Plan:
@@ -56,17 +56,20 @@ class Runs:
         return whole_plan(schedule, limit(self._root, "steps"), of_hooks, of_model)
 
     def _meet(self, crash: Crash) -> None:
-        certain = crash if self._is_alone else replace(crash, is_certain=True)
-        self._suspects.meet(certain, is_dry=self._tour.runner.is_dry_step)
+        self._suspects.meet(crash if self._is_alone else replace(crash, is_certain=True))
 
     def _judge(self, tour: Tour) -> Iterator[Finding]:
         schedule, visited = tour.plan.schedule, tour.itinerary.visited
         dry = len(visited) - tour.understudies.real_steps
         left_out = schedule.total_steps - len(visited)
-        epochs = (schedule.epochs or 0) - len({step // schedule.steps_per_epoch for step in visited})
+        epochs = (schedule.epochs or 0) - len(
+            {step // schedule.steps_per_epoch for step in visited}
+        )
         if left_out:
             whole = f", with {epochs:,} whole epochs" if epochs > 0 else ""
-            self._faults.untested(f"{left_out:,} of the run's {schedule.total_steps:,} steps{whole}")
+            self._faults.untested(
+                f"{left_out:,} of the run's {schedule.total_steps:,} steps{whole}"
+            )
         if dry:
             self._faults.untested(f"the model at {dry:,} steps that only the hooks saw")
         rate = self._root.get("optimizer", {}).get("lr") if self._has_own_hooks else None
@@ -85,24 +88,18 @@ class Runs:
                 "Change it as an epoch starts, with persistent_workers off; or use no workers.",
             )
 
-    def let_go_of_the_model(self) -> None:
-        """Or two would be in memory at once."""
-        self._tour.release()
-        gc.collect()
-
     def prove(self, fresh_runner: Callable[[], Runner]) -> None:
         if self._suspects:
-            plan, meet = self._suspects.plan_of_proof(self._tour), self._suspects.meet_again
+            plan, meet = self._suspects.plan_of_proof(self._first), self._suspects.meet_again
             proof = Tour(fresh_runner(), plan, self._clock, self._saved, meet)
             self._suspects.escort(proof)
             self._clock.enter("train")
             proof.run()
-            proof.release()
             self._suspects.acquit_the_rest()
 
     def resumed(self, runner: Runner, saved: Checkpoint) -> None:
-        first = self._tour
-        steps = [step for step in first.itinerary.visited if step >= saved.progress.iter]
+        first = self._first
+        steps = [step for step in first.visited if step >= saved.progress.iter]
         # Stock hooks have been through this before; the user's may miss something at any time.
         plan = first.plan.only(steps if self._has_own_hooks else steps[:1], real=steps[:1])
         tour = Tour(runner, plan, self._clock, self._saved, self._meet_resumed, after=first)
@@ -112,7 +109,7 @@ class Runs:
         self._clock.enter("resume")
         if not self._resume_crashes:
             self._faults.note(compare_states(self._state, state, is_likely=self._is_resumed))
-            self._faults.note(compare_rates(first.witness.rates, tour.witness.rates))
+            self._faults.note(compare_rates(first.rates, tour.witness.rates))
 
     @property
     def _is_resumed(self) -> bool:
@@ -130,5 +127,5 @@ class Runs:
         found = self._faults.describe(crash.error, crash.moment)
         message = f"An unbroken run works, but a resumed one crashes.\n{found.message}"
         remedy = "Give the hook state_dict() and load_state_dict(state) methods."
-        severity = "error" if self._is_resumed else "warning"
+        severity: Severity = "error" if self._is_resumed else "warning"
         self._faults.note([Finding("resume-crash", severity, found.where, message, remedy)])

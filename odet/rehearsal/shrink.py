@@ -6,6 +6,8 @@ from odet.config.sections import Section
 from odet.config.splits import transforms
 from odet.debug.effects import model_settings
 
+SCORE_THRESHOLDS = ("score_thr", "conf_thr")
+
 _LONG_SIDE = 160
 _STRIDE = 32
 _SMALLEST_SIDE = 64
@@ -77,6 +79,6 @@ def use_one_worker(root: Section) -> None:
 def keep_weak_detections(root: Section) -> None:
     """An untrained model's scores are low, and what follows the threshold must run too."""
     for section in model_settings(root, "test_cfg"):
-        for name in ("score_thr", "conf_thr"):
+        for name in SCORE_THRESHOLDS:
             if section.get(name):
                 section.set(name, 0.0)

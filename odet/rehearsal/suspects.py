@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
+from odet.engine.hooks import EngineHook
 from odet.rehearsal.faults import Faults, Identity
 from odet.rehearsal.tour.plan import Plan
-from odet.rehearsal.tour.tour import Crash, Tour
+from odet.rehearsal.tour.tour import Crash, Record, Tour
 
 _MOST_TRIED = 6
 
@@ -35,21 +36,21 @@ class Suspects:
         identity = self._faults.identify(error)
         return self._faults.is_known(error) or any(key == identity for key, _ in self._suspects)
 
-    def meet(self, crash: Crash, *, is_dry: bool) -> None:
+    def meet(self, crash: Crash) -> None:
         """A hook that fails at every dry step may also have a true fault, at a real one."""
         if crash.is_certain:
             self._convict(crash)
             return
         identity = self._faults.identify(crash.error)
         suspect = _Suspect(identity, crash.step, type(crash.hook).__name__)
-        self._suspects.setdefault((identity, is_dry), suspect)
+        self._suspects.setdefault((identity, crash.is_dry), suspect)
 
-    def plan_of_proof(self, tour: Tour) -> Plan:
+    def plan_of_proof(self, record: Record) -> Plan:
         """The same way again, with real work at each crash and at the step before it."""
         steps = {suspect.step for suspect in self._open[:_MOST_TRIED]}
         real = frozenset(max(step - back, 0) for step in steps for back in (0, 1))
-        way = [step for step in (*tour.itinerary.visited, *real) if step <= max(steps)]
-        return Plan(tour.plan.schedule, {}, real, thorough=real).only(way, real)
+        way = [step for step in (*record.visited, *real) if step <= max(steps)]
+        return Plan(record.plan.schedule, {}, real, thorough=real).only(way, real)
 
     def escort(self, tour: Tour) -> None:
         names = {suspect.hook for suspect in self._open}
@@ -70,5 +71,5 @@ class Suspects:
         name = type(crash.hook).__name__
         if crash.hook is None or name not in self._convicted:
             self._faults.crashed(crash.error, crash.moment)
-        if crash.hook is not None and not crash.is_of_engine:
+        if crash.hook is not None and not isinstance(crash.hook, EngineHook):
             self._convicted.add(name)

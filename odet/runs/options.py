@@ -23,6 +23,7 @@ class Options:
     trust_checkpoint: bool = False
     strict: bool = False
     pdb: bool = False
+    overfit: bool = False
 
     def run_folder(self, name: str, configured: str | None = None) -> Path:
         chosen = self.work_dir or self.overrides.get("work_dir") or configured

@@ -12,6 +12,7 @@ from odet.checks.config import check_savable, require_trainable
 from odet.checks.crashes import diagnose
 from odet.checks.data.configured import check_configured
 from odet.checks.datasets import require_data, require_usable
+from odet.checks.resumed import check_resumed
 from odet.checks.settings import check_schedule, check_settings
 from odet.checks.space import check_run_space, check_space
 from odet.cluster.devices import refuse_job_without_gpu
@@ -84,6 +85,8 @@ def _train_in(
         goes_on = start.is_automatic and bool(start.checkpoint or start.is_finished)
         gate.release(may_stop=not goes_on)
         gate.report(start.findings)
+        if start.checkpoint and not start.is_automatic:
+            gate.report(check_resumed(start.checkpoint, gate.as_written))
         _settle_seed(cfg, start)
         if start.is_finished:
             explain_finished(folder, start, Section.of(cfg))

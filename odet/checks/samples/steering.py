@@ -25,5 +25,7 @@ def steer(trial: int) -> None:
     random.setstate((3, (*state["key"].tolist(), state["pos"]), None))
 
     generator = torch.default_generator
-    skipped = int(pick(torch.rand(_CANDIDATES, generator=generator.manual_seed(trial))[place:].numpy()))
+    skipped = int(
+        pick(torch.rand(_CANDIDATES, generator=generator.manual_seed(trial))[place:].numpy())
+    )
     torch.rand(skipped, generator=generator.manual_seed(trial))

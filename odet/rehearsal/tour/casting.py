@@ -45,14 +45,14 @@ class Casting:
 
     def accept_changes(self) -> None:
         """What real work changes by itself has been tested with it."""
-        self._changes.accept()
+        self._changes.poll()
 
     @property
     def done(self) -> set[Work]:
         return set(self._done)
 
     def _poll(self) -> None:
-        if not (changed := self._changes.poll()) or not self._done:
+        if not (self._follows_changes and (changed := self._changes.poll()) and self._done):
             return
         self._all_changes += 1
         if changed - self.changed and self._new_kinds < _MOST_KINDS_OF_CHANGE:

@@ -1,6 +1,6 @@
 """Notice when a hook changes the model, the optimizer or the data. It runs at every dry step."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from itertools import chain
 from operator import is_
 from types import FunctionType, MethodType, ModuleType
@@ -14,6 +14,8 @@ from odet.engine.state import is_plain
 _LONGEST = 200
 _MOST_HOLDERS = 20_000
 _BULK = ("coco", "data_infos")
+_TORCH_TABLES = {name for name in vars(nn.Module()) if "hook" in name} - {"_forward_pre_hooks"}
+_SKIPPED = frozenset((*_BULK, *_TORCH_TABLES))
 _OPAQUE = (type, ModuleType, FunctionType, MethodType, torch.Tensor)
 
 Holder = dict[Any, Any] | list[Any]
@@ -24,10 +26,9 @@ class Changes:
 
     def __init__(self, roots: Callable[[], dict[str, Any]]) -> None:
         self._roots = roots
-        self.accept()
+        self._take()
 
-    def accept(self) -> None:
-        """Take things as they are now."""
+    def _take(self) -> None:
         roots = self._roots()
         self._holders = dict(_holders(roots))
         self._contents = [h.values() if isinstance(h, dict) else h for h in self._holders.values()]
@@ -51,7 +52,7 @@ class Changes:
                 for name in before.keys() | now.keys()
                 if not _is_same(before.get(name), now.get(name))
             )
-        self.accept()
+        self._take()
         return changed
 
     def _current_facts(self, roots: dict[str, Any]) -> dict[str, Any]:
@@ -67,7 +68,7 @@ def _is_same(before: Any, now: Any) -> bool:
 
 
 def _items(holder: Any) -> Iterator[tuple[Any, Any]]:
-    return iter(holder.items()) if isinstance(holder, Mapping) else enumerate(holder)
+    return iter(holder.items()) if isinstance(holder, dict) else enumerate(holder)
 
 
 def _holders(roots: dict[str, Any]) -> Iterator[tuple[str, Holder]]:
@@ -81,7 +82,7 @@ def _holders(roots: dict[str, Any]) -> Iterator[tuple[str, Holder]]:
             return
         if not isinstance(holder, tuple):
             yield key, holder
-        waiting += [(f"{key}.{name}", item) for name, item in _items(holder) if name not in _BULK]
+        waiting += [(f"{key}.{name}", item) for name, item in _items(holder) if name not in _SKIPPED]
 
 
 def _attributes(value: Any) -> dict[str, Any] | None:

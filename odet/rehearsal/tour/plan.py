@@ -89,7 +89,9 @@ def whole_plan(
 def brief_plan(schedule: Schedule, log_interval: int) -> Plan:
     """The first and last epoch, with no dry step. Ranks could not agree on which are."""
     last = schedule.total_steps - 1
-    ends = chain(schedule.bounds(0), schedule.bounds(schedule.epochs - 1)) if schedule.epochs else ()
+    ends = (
+        chain(schedule.bounds(0), schedule.bounds(schedule.epochs - 1)) if schedule.epochs else ()
+    )
     logged = min(max(log_interval, 1) - 1, schedule.resume_step)
     steps = frozenset({0, logged, schedule.resume_step, *ends, last})
     return Plan(schedule, dict.fromkeys(steps, Need.NAMED), steps, thorough=steps)
@@ -108,7 +110,9 @@ def _named(schedule: Schedule, numbers: list[float]) -> Iterator[int]:
         yield from (2 * count - 1, 2 * count, total // count * count - 1, total - count)
     epochs = [count for count in counts if count <= (schedule.epochs or 0)]
     for epoch, count in product(epochs, (count for count in counts if count < length)):
-        yield from (start * length + count - back for start, back in product((epoch - 1, epoch), (0, 1)))
+        yield from (
+            start * length + count - back for start, back in product((epoch - 1, epoch), (0, 1))
+        )
 
 
 def _around(step: int) -> tuple[int, ...]:

@@ -26,8 +26,20 @@ class Crash:
     moment: str
     """As a user would say it."""
     hook: Hook | None
+    is_dry: bool
     is_certain: bool
     """Whether the jumps and the dry work cannot have caused it."""
+
+
+@dataclass(frozen=True)
+class Record:
+    """What is left of a tour. It does not hold the model."""
+
+    plan: Plan
+    visited: list[int]
+    rates: dict[int, float]
+    script: Script
+    done: set[Work]
 
 
 class Tour:
@@ -39,7 +51,7 @@ class Tour:
         saved: set[Path],
         on_crash: Callable[[Crash], None],
         *,
-        after: "Tour | None" = None,
+        after: Record | None = None,
     ) -> None:
         """Work that the tour `after` did for real is not done again, unless the plan says so."""
         self.runner, self.plan, self._clock, self._on_crash = runner, plan, clock, on_crash
@@ -47,7 +59,7 @@ class Tour:
         """Those that the config gave it."""
         self.stages_seen: set[str] = set()
         self.script: Script = after.script if after else Script()
-        done: set[Work] = after.casting.done if after else set()
+        done: set[Work] = after.done if after else set()
         self.itinerary, self.casting = Itinerary(plan), Casting(runner, plan, done)
         self.witness = Witness(plan.schedule, clock, saved)
         self.understudies = Understudies(
@@ -66,6 +78,11 @@ class Tour:
                 self.runner.run_workflow()
             except Exception as error:  # In the loop itself, which may be the user's.
                 self._crashed(error, None)
+
+    @property
+    def record(self) -> Record:
+        visited, rates = self.itinerary.visited, self.witness.rates
+        return Record(self.plan, visited, rates, self.script, self.casting.done)
 
     def evaluate_if_never(self) -> None:
         for hook in self.hooks:
@@ -96,5 +113,5 @@ class Tour:
             moment += f", in epoch {step // self.plan.schedule.steps_per_epoch + 1}"
         if hook is not None and not isinstance(hook, EngineHook):
             moment += f", in {type(hook).__name__}.{stage}"
-        self._on_crash(Crash(error, step, f"{moment}.", hook, is_certain))
+        self._on_crash(Crash(error, step, f"{moment}.", hook, runner.is_dry_step, is_certain))
         self._clock.enter("train")

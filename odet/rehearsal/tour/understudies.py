@@ -46,6 +46,9 @@ class Understudies:
         self._script, self._on_crash = script, on_crash
         self.real_steps = 0
         self.is_all_real = True
+        self.unseen_by_workers: set[str] = set()
+        """What hooks changed in the data while the real run's workers would have lived on."""
+        self._data_changes: set[str] = set()
 
         runner.train_loader.understudy = self._batches
         if val_loader := runner.loaders.get("val"):
@@ -63,6 +66,7 @@ class Understudies:
         runner, script = self._runner, self._script
         for step in self._itinerary.steps(runner):
             runner.is_dry_step = not self._casting.is_real("step", step)
+            self._follow_data_changes()
             if not runner.is_dry_step:
                 try:
                     with self._itinerary.real_work():
@@ -71,6 +75,13 @@ class Understudies:
                     self._go_on_without(error, script.batch)
                 self._casting.accept_changes()
             yield deepcopy(script.batch)  # Hooks may change it.
+
+    def _follow_data_changes(self) -> None:
+        loader = self._runner.train_loader
+        new = {key for key in self._casting.changed if key.startswith("data.")} - self._data_changes
+        self._data_changes |= new
+        if loader.num_workers and (loader._iterator is not None or not self._runner.by_epoch):
+            self.unseen_by_workers |= new
 
     def _fetch(self, step: int) -> Any:
         loader = self._runner.train_loader

@@ -1,0 +1,120 @@
+"""Whether the model can learn a few pictures by heart, with the config's own optimizer."""
+
+from collections.abc import Callable
+from copy import deepcopy
+from statistics import mean
+from typing import Any
+
+import numpy as np
+import torch
+from mmdet.core.evaluation.bbox_overlaps import bbox_overlaps
+from torch.nn.utils import clip_grad_norm_
+
+from odet.findings import Finding
+
+_WARM_UP = 20
+_GRADIENT_NORM = 10.0
+_LOOK_EVERY = 10
+_LOSS_FALL = 0.5
+_LOSS_GONE = 0.9
+_ENOUGH_FOUND = 0.5
+_IOU = 0.5
+
+
+def overfit(runner: Any, most_steps: int, advance: Callable[[], None]) -> Finding:
+    """On a fresh runner. Its hooks prepare the first step, and have no part in the rest."""
+    batch = runner.data_batch = runner.train_loader.batch_at(0)
+    groups = [group for one in runner.optimizers.values() for group in one.param_groups]
+    rates = [group["lr"] for group in groups]
+    runner.model.train()
+    runner.mode, runner._max_iters = (
+        "train",
+        runner.max_iters or len(runner.train_loader) * runner.max_epochs,
+    )
+    for stage in (
+        "before_run",
+        "before_train_epoch" if runner.by_epoch else "before_epoch",
+        "before_train_iter",
+    ):
+        runner.call_hook(stage)
+    losses: list[float] = []
+    found = None
+    while len(losses) < most_steps and np.isfinite(losses[-1:]).all():
+        for group, rate in zip(groups, rates, strict=True):
+            group["lr"] = rate * min((len(losses) + 1) / _WARM_UP, 1)
+        losses.append(_step(runner, batch))
+        advance()
+        if len(losses) % _LOOK_EVERY == 0 or len(losses) == most_steps:
+            found = _share_found(runner.model, batch)
+            if _fall(losses) >= _LOSS_FALL and (found is None or found >= _ENOUGH_FOUND):
+                break
+    return _verdict(losses, found)
+
+
+def _step(runner: Any, batch: Any) -> float:
+    runner.model.zero_grad()
+    loss = runner.model.train_step(deepcopy(batch), runner.optimizer)["loss"]
+    loss.backward()
+    if clip_grad_norm_(runner.model.parameters(), _GRADIENT_NORM).isfinite():
+        for optimizer in runner.optimizers.values():
+            optimizer.step()
+    return float(loss.detach())
+
+
+def _fall(losses: list[float]) -> float:
+    """As a share of the first."""
+    return (losses[0] - mean(losses[-5:])) / (abs(losses[0]) or 1)
+
+
+@torch.no_grad()
+def _share_found(model: Any, batch: Any) -> float | None:
+    """Of the boxes, by as many of the best detections of their class. None if it cannot be told."""
+    given = model.unpack(deepcopy(batch))
+    if not {"img", "img_metas", "gt_bboxes", "gt_labels"} <= given.keys():
+        return None
+    # Norm layers keep to the batch's statistics: their running ones lag far behind.
+    norms = [part for part in model.modules() if hasattr(part, "running_mean") and part.training]
+    model.eval()
+    for norm in norms:
+        norm.train()
+    try:
+        inputs = {"img": [given["img"]], "img_metas": [given["img_metas"]]}
+        results = model.module(return_loss=False, rescale=False, **inputs)
+    except Exception:  # It needs more than a picture, or takes no training batch.
+        return None
+    finally:
+        model.train()
+    hits: list[bool] = []
+    for result, boxes, labels in zip(results, given["gt_bboxes"], given["gt_labels"], strict=True):
+        by_class = result[0] if isinstance(result, tuple) else result
+        if not isinstance(by_class, list):
+            return None
+        for label in labels.unique().tolist():
+            truth, detections = boxes[labels == label].cpu().numpy(), by_class[label]
+            best = detections[np.argsort(-detections[:, 4])[: 2 * len(truth)], :4]
+            hits += (bbox_overlaps(truth, best) >= _IOU).any(axis=1).tolist()
+    return mean(hits) if hits else None
+
+
+def _verdict(losses: list[float], found: float | None) -> Finding:
+    fall = _fall(losses)
+    story = f"In {len(losses)} steps on one batch, the loss went from {losses[0]:.3g} to "
+    story += f"{mean(losses[-5:]):.3g}" + (
+        "." if found is None else f", and {found:.0%} of the boxes were found."
+    )
+    if fall > 1 and losses[-1] < -abs(losses[0]):
+        fault, remedy = "The loss falls without limit.", "Look for a term with the wrong sign."
+    elif not fall >= _LOSS_FALL:
+        fault = "The model does not learn."
+        remedy = "Check the rate, what is frozen, and that the losses see the targets."
+    elif found == 0 and fall >= _LOSS_GONE:
+        fault = "The model learns, but does not detect what it learnt."
+        remedy = "Check that boxes and labels are decoded as they are encoded."
+    else:
+        more = (
+            ""
+            if found is None or found >= _ENOUGH_FOUND
+            else "debug_config.overfit_steps gives it longer."
+        )
+        return Finding("overfit", "note", "model", f"The model learns. {story}", more)
+    return Finding("cannot-learn", "warning", "model", f"{fault} {story}", remedy)
