@@ -73,7 +73,7 @@ def test_sound_data_has_no_finding(check):
 )
 def test_one_faulty_annotation(check, change, expected, cause):
     with edited() as content:
-        content["annotations"][19].update(change)
+        content["annotations"][19].update(change, area=None)
     findings = check()
     assert cause in findings[expected]
     assert "data/train.json" in findings[expected]
@@ -315,7 +315,7 @@ def test_a_class_that_is_only_scored(check):
     [
         ("<name>cat", "<name>Cat", "warning similar-classes", "'Cat' (1) and 'cat' (14)"),
         ("<name>cat</name>", "", "error bad-record", f"{XML}, line 8"),
-        ("bndbox>", "polygon>", "error bad-record", "<xmin> of <bndbox> is missing"),
+        ("bndbox>", "polygon>", "error bad-record", "the object has no <bndbox>"),
         ("</annotation>", "", "error broken-annotations", XML.name),
         ("<xmin>", "<xmin>1000", "warning inverted-box", f"{XML}, line 8"),
     ],

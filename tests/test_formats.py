@@ -206,3 +206,103 @@ def test_each_labelme_shape():
         ("mask", (5, 6, 4, 2), 8),
     ]
     assert (codes, picture.file) == (["unsupported-shape"], "set/a.json")
+
+
+def codes_of(folder="set"):
+    return {finding.code for finding in check_folder(Path(folder), None, None).findings}
+
+
+def write_coco(folder, pictures):
+    write(Path(folder, "_annotations.coco.json"), samples.coco(pictures))
+
+
+@pytest.mark.parametrize("write_labels", [samples.voc, samples.yolo, samples.labelme, write_coco])
+def test_labels_whose_pictures_are_gone_do_not_take_another_splits(write_labels):
+    for split in ("train", "valid"):
+        write_labels(f"set/{split}", TRUTH["val"])
+    samples.pictures("set/train", TRUTH["val"])
+    train, val = (split.annotations.pictures for split in read_folder(Path("set"))[0])
+    assert [picture.file for picture in train] == ["set/train/d.jpg", "set/train/e.jpg"]
+    assert [picture.file for picture in val] == [None, None]
+    assert "missing-data" in codes_of()
+
+
+@pytest.mark.parametrize("write_labels", [samples.voc, samples.yolo, samples.labelme])
+def test_an_annotation_file_may_keep_its_pictures_suffix(write_labels):
+    write_labels("set", {"a.png": ALL["a"]})
+    samples.pictures("set", "a", ".png")
+    picture, _ = only_picture()
+    assert (picture.file, len(picture.instances)) == ("set/a.png", 2)
+
+
+def test_each_place_of_a_data_yaml_counts():
+    samples.yolo("set/labels/day1", TRUTH["val"])
+    samples.pictures("set/images/day1", TRUTH["val"])
+    samples.pictures("set/images/day2", "xy")
+    write("set/data.yaml", "train: [images/day1, images/day2, images/day3]\nnames: [a, b, c]")
+    (finding,) = check_folder(Path("set"), None, None).findings
+    assert finding.code == "missing-data"
+    assert all(day in finding.message for day in ("images/day2", "images/day3"))
+
+
+TURNED = "<attributes><attribute><name>rotation</name><value>90</value></attribute></attributes>"
+
+
+@pytest.mark.parametrize(
+    ("name", "before", "after", "code"),
+    [
+        ("voc_own", "</object>", f"{TURNED}</object>", "unsupported-shape"),
+        ("voc_own", "<filename>d.jpg", "<filename>e.jpg", "name-mismatch"),
+        ("voc_own", "bndbox>", "robndbox>", "bad-record"),
+        ("coco_own", '"iscrowd": 0', '"attributes": {"rotation": 90}', "unsupported-shape"),
+        ("coco_own", '"area": 2500', '"area": 0.125', "wrong-area"),
+        ("coco_own", '"area": 2500', '"area": 20000', "wrong-area"),
+        ("coco_own", '"name": "cat"', '"name": ""', "bad-record"),
+    ],
+)
+def test_what_would_be_misread_has_a_finding(name, before, after, code):
+    root = layout(name)
+    assert code not in codes_of(root)
+    rewriting(lambda text: text.replace(before, after))(root)
+    assert code in codes_of(root)
+
+
+def test_each_box_of_a_voc_object_is_read():
+    samples.draw("set/a.jpg")
+    box = "<bndbox><xmin>{}</xmin><ymin>0</ymin><xmax>9</xmax><ymax>9</ymax></bndbox>".format
+    write("set/a.xml", f"<annotation><object><name>a</name>{box(1)}{box(2)}</object></annotation>")
+    assert [instance.box[0] for instance in only_picture()[0].instances] == [1, 2]
+
+
+def test_yolo_keypoints_show_by_their_flags():
+    samples.draw("set/a.jpg")
+    write("set/a.txt", "0 0.5 0.5 0.5 0.5 0.3 0.3 2 0.4 0.4 1\n")
+    assert [instance.box for instance in only_picture()[0].instances] == [(50, 25, 100, 50)]
+
+
+@pytest.mark.parametrize("line", ["0 0.{0} 0.7 0.95 0.9", "0 0.0{0} 0.05 0.5 0.5"])
+def test_yolo_numbers_in_another_convention(line):
+    samples.draw("set/a.jpg")
+    write("set/a.txt", "\n".join(map(line.format, range(1, 10))))
+    assert "box-convention" in codes_of()
+
+
+def test_class_lists_that_disagree():
+    write((root := layout("ultralytics")) / "classes.txt", "\n".join(reversed(NAMES)))
+    assert "class-order" in codes_of(root)
+
+
+def test_tensorflows_label_map():
+    items = "".join(f"item {{\n  id: {n}\n  name: '{name}'\n}}\n" for n, name in enumerate(NAMES))
+    write((root := layout("voc_own")) / "labelmap.txt", items)
+    assert assert_reads_as_clean(root)[0].annotations.classes == list(NAMES)
+
+
+def test_a_training_log_is_no_split():
+    write((root := layout("coco_own")) / "run.log.json", '{"seed": 1}\n{"epoch": 1}\n')
+    assert_reads_as_clean(root)
+
+
+def test_a_picture_whose_labels_are_broken_is_not_called_unlabelled():
+    write((root := layout("voc_own")) / "Annotations/d.xml", "<annotation>")
+    assert codes_of(root) & {"broken-annotations", "unlabelled-picture"} == {"broken-annotations"}

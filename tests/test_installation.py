@@ -15,7 +15,8 @@ def test_the_wheel_carries_mmcv_and_shadows_none(python):
     assert built.status == 0, built.output
     (wheel,) = Path("dist").glob("odet-*.whl")
     names = zipfile.ZipFile(wheel).namelist()
-    assert {"odet_mmcv/mmcv/version.py", "odet_mmcv/LICENSE", "odet/data/coco.py"} <= set(names)
+    assert {"odet_mmcv/mmcv/version.py", "odet_mmcv/LICENSE", "odet/data/finder.py"} <= set(names)
+    assert "odet/reporting/templates/base.css" in names
     assert not any(name.startswith("mmcv/") for name in names)
 
 

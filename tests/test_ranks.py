@@ -245,7 +245,8 @@ def test_a_signal_to_the_launcher_ends_its_ranks(sent):
     while subprocess.run(command, capture_output=True, text=True).stdout.strip("Zsl<N+ \n"):
         assert time.monotonic() < deadline
     state = read_json("work_dirs/variant/train_result.json")["state"]
-    assert state == ("interrupted" if sent == signal.SIGTERM else "running")
+    # After SIGKILL, rank 0 may live just long enough to see the other die.
+    assert state in (["interrupted"] if sent == signal.SIGTERM else ["running", "failed"])
 
 
 def test_a_rehearsal_on_two_ranks_finds_what_one_cannot(python):

@@ -303,7 +303,7 @@ def test_odets_own_checkout_is_packed_with_one_odet(project):
     shutil.copytree(REPOSITORY / "odet", "odet")
     names = pack(project, (), []).sizes
     assert project_files(names) == CODE
-    assert {"_odet/odet/data/coco.py", "_odet/odet_mmcv/LICENSE"} <= names.keys()
+    assert {"_odet/odet/reporting/templates/base.css", "_odet/odet_mmcv/LICENSE"} <= names.keys()
 
 
 def test_an_odet_installed_inside_the_project_is_packed(python):

@@ -31,6 +31,14 @@ _CENTRES = Kind(
     "Boxes that leave their picture, but would fit as [centre x, centre y, width, height]",
     "COCO's bbox is [left, top, width, height]. Subtract half the size from the first two.",
 )
+_YOLO_CORNERS = replace(
+    _CORNERS, remedy="YOLO's numbers are centre x, centre y, width and height. Convert the corners."
+)
+_YOLO_TOP_LEFT = replace(
+    _CENTRES,
+    title="Boxes that leave their picture, but would fit as [left, top, width, height]",
+    remedy="YOLO's first two numbers are the box's centre. Add half the size to them.",
+)
 _INVERTED = Kind(
     "inverted-box",
     "warning",
@@ -110,16 +118,26 @@ def _check_placement(subject: Subject, among: Flags) -> list[Problem]:
 
     with np.errstate(invalid="ignore", over="ignore"):
         leaving = misfits(start, start + size)
-        if subject.split.format == "COCO" and leaving.sum() >= _LEAST_EVIDENCE:
-            readings = {_CORNERS: (start, size), _CENTRES: (start - size / 2, start + size / 2)}
-            for kind, corners in readings.items():
-                if misfits(*corners).sum() * 20 < leaving.sum():
-                    return subject.found(kind, leaving)
+        is_evident = leaving.sum() >= _LEAST_EVIDENCE
+        for kind, corners in _other_readings(subject) if is_evident else ():
+            if misfits(*corners).sum() * 20 < leaving.sum():
+                return subject.found(kind, leaving)
     outside = (leaving & (subject.share_inside < 0.75)) | (among & (subject.share_inside == 0))
     kind = _OUTSIDE.unless_rare(outside.sum(), among.sum())
     if (among & (subject.share_inside == 0)).sum() > among.sum() / 2:
         kind = kind.at("error")
     return subject.found(kind, outside) + subject.found(_OVERHANGING, leaving & ~outside)
+
+
+def _other_readings(subject: Subject) -> list[tuple[Kind, tuple[np.ndarray, np.ndarray]]]:
+    """The corners that the file's numbers would give in another format's convention."""
+    start, size = subject.boxes[:, :2], subject.boxes[:, 2:]
+    centre = start + size / 2
+    if subject.split.format == "COCO":
+        return [(_CORNERS, (start, size)), (_CENTRES, (start - size / 2, centre))]
+    if subject.split.format == "YOLO":
+        return [(_YOLO_CORNERS, (centre, size)), (_YOLO_TOP_LEFT, (centre, centre + size))]
+    return []
 
 
 def _check_repeats(subject: Subject, among: Flags) -> list[Problem]:

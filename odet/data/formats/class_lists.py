@@ -12,6 +12,7 @@ _NAMED = re.compile(
 )
 _NO_CLASS = ("__ignore__", "_background_", "__background__")  # LabelMe's and PaddleX's.
 _CVAT_LINE = re.compile(r"(.*?):[\d,]*:[^:]*:[^:]*")  # Name, colour, parts, actions.
+_TENSORFLOW_NAME = re.compile(r"""name\s*:\s*['"](.*)['"],?""")
 
 
 def is_class_list(file: Path) -> bool:
@@ -21,6 +22,8 @@ def is_class_list(file: Path) -> bool:
 def read_class_list(file: Path) -> list[str]:
     """A name a line. The markers of some tools stay, since a YOLO label counts them."""
     lines = [line for _, line in numbered_lines(file) if not line.startswith("# ")]
+    if lines and lines[0].replace(" ", "") == "item{":
+        return [tidy(match[1]) for line in lines if (match := _TENSORFLOW_NAME.fullmatch(line))]
     matches = [_CVAT_LINE.fullmatch(line) for line in lines]
     if all(matches):
         return [tidy(match[1]) for match in matches if match and match[1] != "background"]

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from odet.data.annotations import Annotations, Instance, Picture, Record
-from odet.data.formats.faults import BAD_RECORD, NAMESAKES
+from odet.data.formats.faults import BAD_RECORD, NAMESAKES, ROTATED
 from odet.data.masks import mask_area, mask_corners
 from odet.data.names import fold, tidy
 from odet.data.parsing import is_set, number, parse_json, side, unreadable
@@ -35,6 +35,7 @@ _SHARED_CATEGORY_ID = Kind(
     "Categories with another's id",
     "Give each category its own id.",
 )
+_NAMELESS = Kind("bad-record", "warning", "Categories with an empty name", "Name them.")
 _UNKNOWN_PICTURE = Kind(
     "unknown-id",
     "warning",
@@ -47,6 +48,13 @@ _UNKNOWN_CATEGORY = Kind(
     "Annotations that are dropped, since `categories` has no such id",
     "Add the categories, or correct `category_id`: one list may count from 0 and the other from 1.",
 )
+_WRONG_AREA = Kind(
+    "wrong-area",
+    "warning",
+    "Annotations whose `area` cannot be that of their box",
+    "Give it in square pixels, or leave it out. Scores for small and large objects go by it.",
+)
+_SMALL_AREA = 100  # Square pixels. Below it, rounding may explain any area.
 
 _Scalar = int | float | str | bool | None
 _Segmentation = TypeVar("_Segmentation")
@@ -61,6 +69,8 @@ class _Annotation(Struct, Generic[_Segmentation], gc=False):
     segmentation: _Segmentation = None  # type: ignore[assignment]
     iscrowd: _Scalar = None
     ignore: _Scalar = None
+    area: Any = None
+    attributes: Any = None
 
 
 class _Image(Struct, gc=False):
@@ -107,6 +117,7 @@ def interpret(document: Any, file: Path, tally: Tally) -> Annotations:
     names = _class_names(content.categories or [], tally)
     pictures = _pictures(content.images, document.get("images"), tally)
     _count_shared_ids(records, tally)
+    _count_wrong_areas(records, tally)
     classes = _merge_namesakes(names, records, tally)
     _add_instances(records, document.get("annotations"), _ById(pictures), _ById(names), tally)
     return Annotations(classes, list(pictures.values()), document)
@@ -134,6 +145,8 @@ def _class_names(categories: list[_Category], tally: Tally) -> dict[_Scalar, str
     names: dict[_Scalar, str] = {}
     for category in categories:
         name = tidy(category.name)
+        if not name:
+            tally.add(_NAMELESS, f"id {category.id}")
         if (earlier := names.setdefault(id_key(category.id), name)) != name:
             tally.add(_SHARED_CATEGORY_ID, f"id {category.id}: {earlier!r} and {name!r}")
     return names
@@ -190,6 +203,18 @@ def _count_shared_ids(records: list[_Annotation[Any]], tally: Tally) -> None:
         tally.add(SHARED_ANNOTATION_ID, f"id {key}: {', '.join(places)}")
 
 
+def _count_wrong_areas(records: list[_Annotation[Any]], tally: Tally) -> None:
+    wrong = [
+        f"annotation {record.id}: area {area}, in a box of {box[2]:g}x{box[3]:g}"
+        for record in records
+        if type(area := record.area) in (int, float)
+        if (box := record.bbox) and len(box) == 4 and box[2] and box[3]
+        if (room := box[2] * box[3]) > _SMALL_AREA and (0 < area <= 1 or area > 2 * room)
+    ]
+    for text in wrong:
+        tally.add(_WRONG_AREA.unless_rare(len(wrong), len(records)), text)
+
+
 def _add_instances(
     records: list[_Annotation[Any]],
     originals: list[Record] | None,
@@ -220,6 +245,8 @@ def _add_instances(
                 continue
             if record.iscrowd or record.ignore:
                 instance.crowd, instance.ignored = is_set(record.iscrowd), is_set(record.ignore)
+            if type(record.attributes) is dict and number(record.attributes.get("rotation")):
+                tally.add(ROTATED, f"annotation {place} of {picture.name}", picture)  # CVAT's.
             if originals:
                 instance.record = originals[index]
             picture.instances.append(instance)

@@ -32,3 +32,9 @@ NAMESAKES = Kind(
     "Names that several categories share, and that are read as one class",
     "Nothing need change, unless they are different classes. Stock MMDetection would shift labels.",
 )
+ROTATED = Kind(
+    "unsupported-shape",
+    "warning",
+    "Rotated boxes, which are read as they were before they were turned",
+    "Export them as polygons, or draw them upright.",
+)

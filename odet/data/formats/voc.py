@@ -1,14 +1,15 @@
 """The PASCAL VOC format. Corners are taken as written, with no shift by one pixel."""
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from lxml import etree
 
-from odet.data.annotations import Annotations, Instance, Picture
+from odet.data.annotations import Annotations, Box, Instance, Picture
 from odet.data.finder import PICTURE_SUFFIXES, Finder
-from odet.data.formats.faults import BAD_RECORD, BROKEN_FILE, MISSING_FILE
+from odet.data.formats.faults import BAD_RECORD, BROKEN_FILE, MISSING_FILE, ROTATED
 from odet.data.names import tidy
 from odet.data.parsing import is_set, number, numbered_lines, parse_xml, side, unreadable
 from odet.data.pictures import measure
@@ -31,21 +32,35 @@ def read_voc_file(file: Path, tally: Tally) -> Picture:
     picture = Picture(tidy(root.findtext("filename") or ""), *size, source=str(file))
     for entry in root.findall("object") + root.findall("objects/object"):
         name, place = tidy(entry.findtext("name") or ""), f"line {entry.sourceline}"
-        texts = [entry.findtext(f"bndbox/{corner}") for corner in _CORNERS]
+        difficult = is_set(entry.findtext("difficult"))
+        if number(entry.findtext("attributes/attribute[name='rotation']/value")):  # CVAT's.
+            tally.add(ROTATED, f"{file}, {place}", picture)
+        for corners in _boxes(entry, name):
+            if isinstance(corners, str):
+                tally.add(BAD_RECORD, f"{file}, {place}: {corners}", picture)
+            else:
+                instance = Instance.between(name, corners, place=place, difficult=difficult)
+                picture.instances.append(instance)
+    return picture
+
+
+def _boxes(entry: etree._Element, name: str) -> Iterator[Box | str]:
+    """The corners of each of an object's boxes, or what is wrong with it."""
+    boxes = entry.findall("bndbox")
+    if not name:
+        yield "the object has no <name>"
+    elif not boxes:
+        is_rotated = entry.find("robndbox") is not None
+        yield "rotated boxes are not read" if is_rotated else "the object has no <bndbox>"
+    for box in boxes if name else ():
+        texts = [box.findtext(corner) for corner in _CORNERS]
         corners: Any = tuple(map(number, texts))
-        if not name:
-            tally.add(BAD_RECORD, f"{file}, {place}: the object has no <name>", picture)
-        elif None in corners:
+        if None in corners:
             wrong = corners.index(None)
             state = "missing" if texts[wrong] is None else f"{texts[wrong]!r}, not a number"
-            text = f"{file}, {place}: <{_CORNERS[wrong]}> of <bndbox> is {state}"
-            tally.add(BAD_RECORD, text, picture)
+            yield f"<{_CORNERS[wrong]}> of <bndbox> is {state}"
         else:
-            difficult = is_set(entry.findtext("difficult"))
-            picture.instances.append(
-                Instance.between(name, corners, place=place, difficult=difficult)
-            )
-    return picture
+            yield corners
 
 
 def listed_name(line: str) -> str:

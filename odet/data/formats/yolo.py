@@ -60,7 +60,7 @@ def read_yolo_file(file: Path, picture: Picture, dialect: Dialect, tally: Tally)
                 _UNKNOWN_LABEL, f"{where}: class {label:g} of {len(dialect.classes)}", picture
             )
             continue
-        if len(values) == 5 or (dialect.has_keypoints and len(values) > 4):
+        if len(values) == 5 or (len(values) > 4 and (dialect.has_keypoints or _is_pose(values))):
             tally.add(_MORE_THAN_A_BOX, where)
             values = values[:4]
         if len(values) < 4 or len(values) % 2:
@@ -78,6 +78,12 @@ def _fields(line: str) -> list[str]:
     if len(fields) >= 5:
         return [field.replace(",", ".") for field in fields if field]
     return [field for field in re.split(r"[,;\s]+", line) if field]
+
+
+def _is_pose(values: list[float]) -> bool:
+    """After the box, each third number tells if a point shows. 2 would be no fraction."""
+    flags = set(values[6::3])
+    return len(values) % 3 == 1 and 2 in flags and flags <= {0, 1, 2}
 
 
 def _instance(name: str, values: list[float], picture: Picture, place: str) -> Instance:

@@ -80,6 +80,7 @@ def _shorten_names(splits: list[Split]) -> None:
 def _unlabelled(splits: list[Split], inventory: Inventory) -> list[str]:
     """Only in folders that some split uses: others hold masks, previews and the like."""
     used = {picture.file for split in splits for picture in split.annotations.pictures}
+    used |= inventory.faulty
     folders = [inventory.picture_files(folder) for folder in inventory.pictures]
     in_use = (files for files in folders if not used.isdisjoint(files))
     return [file for files in in_use for file in files if file not in used]

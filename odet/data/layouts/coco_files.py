@@ -7,7 +7,7 @@ from typing import Literal
 from odet.data.annotations import Annotations
 from odet.data.finder import Finder
 from odet.data.formats.coco import NoObjectsError, read_coco
-from odet.data.layouts.inventory import Inventory, head, nearest_first
+from odet.data.layouts.inventory import Claim, Inventory, annotated_stem, head, nearest_first
 from odet.data.names import fold, path_parts, stem_key
 from odet.data.parsing import parse_json
 from odet.data.pictures import measure
@@ -16,6 +16,7 @@ from odet.data.splits import Split
 from odet.findings import OdetError
 
 _TELLING_KEY = re.compile(rb'"(?:(images|annotations)"\s*:\s*\[|(shapes|imagePath|imageData)")')
+_NEXT_RECORD = re.compile(rb"}\r?\n{")
 _NAMES_ASKED = 200
 
 
@@ -27,29 +28,44 @@ def json_format(file: Path) -> Literal["COCO", "LabelMe"] | None:
 
 
 def read_coco_files(inventory: Inventory, *, keep_records: bool) -> list[Split]:
-    splits = []
-    for file in inventory.files(".json"):
-        if inventory.only not in (None, file) or (kind := json_format(file)) == "LabelMe":
-            continue
-        tally, annotations = Tally(), Annotations([], [])
-        try:
-            if kind is None and inventory.only is None:
-                if not _is_a_sidecar(file, inventory):
-                    parse_json(file)  # What is cut short at its start may have been annotations.
-                    inventory.unread.append(file)
-                continue
-            annotations = read_coco(file, tally, keep_records=keep_records)
-        except NoObjectsError:
-            inventory.unread.append(file)
-            continue
-        except OdetError as error:
-            problems = [Problem(error.finding)]
-        else:
-            find_pictures(annotations, inventory.finder(_folder_of(annotations, file, inventory)))
-            problems = tally.problems(str(file))
-        name, role = inventory.label(file.with_suffix("")), inventory.role(file)
-        splits.append(Split(name, role, "COCO", str(file), annotations, problems))
+    files = [file for file in inventory.files(".json") if inventory.only in (None, file)]
+    splits = [split for file in files if (split := _read(file, inventory, keep_records))]
+    claims = [_claim(split, inventory) for split in splits]
+    for split, claim in zip(splits, claims, strict=True):
+        # Several files of one split, such as a subset and the whole, do share their pictures.
+        is_at_home = split.role is None or inventory.role(claim.folder) in (None, split.role)
+        is_astray = not is_at_home and claim.yields_to(claims)
+        folder = claim.place.parent if is_astray else claim.folder
+        find_pictures(split.annotations, inventory.finder(folder))
     return splits
+
+
+def _read(file: Path, inventory: Inventory, keep_records: bool) -> Split | None:
+    if (kind := json_format(file)) == "LabelMe":
+        return None
+    tally, annotations = Tally(), Annotations([], [])
+    try:
+        if kind is None and inventory.only is None:
+            if not _is_a_sidecar(file, inventory):
+                if not _is_json_lines(file):
+                    parse_json(file)  # What is cut short at its start may have been annotations.
+                inventory.unread.append(file)
+            return None
+        annotations = read_coco(file, tally, keep_records=keep_records)
+    except NoObjectsError:
+        inventory.unread.append(file)
+        return None
+    except OdetError as error:
+        problems = [Problem(error.finding)]
+    else:
+        problems = tally.problems(str(file))
+    name, role = inventory.label(file.with_suffix("")), inventory.role(file)
+    return Split(name, role, "COCO", str(file), annotations, problems)
+
+
+def _is_json_lines(file: Path) -> bool:
+    """As training logs are."""
+    return _NEXT_RECORD.search(head(file)) is not None
 
 
 def find_pictures(annotations: Annotations, finder: Finder) -> None:
@@ -61,17 +77,18 @@ def find_pictures(annotations: Annotations, finder: Finder) -> None:
 
 def _is_a_sidecar(file: Path, inventory: Inventory) -> bool:
     """Then it is LabelMe's to read, if its folder has others."""
-    return stem_key(file.name) in inventory.folders_by_stem
+    return annotated_stem(file) in inventory.folders_by_stem
 
 
-def _folder_of(annotations: Annotations, file: Path, inventory: Inventory) -> Path:
-    step = len(annotations.pictures) // _NAMES_ASKED + 1
+def _claim(split: Split, inventory: Inventory) -> Claim:
+    file, pictures = Path(split.where), split.annotations.pictures
     candidates = (
         _above(folder, path_parts(picture.name)[:-1])
-        for picture in annotations.pictures[::step]
+        for picture in pictures[:: len(pictures) // _NAMES_ASKED + 1]
         for folder in inventory.folders_by_stem.get(stem_key(picture.name), ())
     )
-    return next(iter(nearest_first(file, candidates)), file.parent)
+    folder = next(iter(nearest_first(file, candidates)), file.parent)
+    return Claim(file, folder, {picture.name for picture in pictures})
 
 
 def _above(folder: Path, named: list[str]) -> Path:

@@ -25,8 +25,8 @@ _UNLISTED = Kind(
 _NO_SUCH_SPLIT = Kind(
     "missing-data",
     "warning",
-    "Splits that the data.yaml names, and that have no labelled pictures here",
-    "Correct the paths, or take the splits out.",
+    "Places that the data.yaml names, and that have no labelled pictures here",
+    "Correct the paths, restore the labels, or take the places out.",
 )
 
 
@@ -49,34 +49,38 @@ def group_entries(
     # A picture with neither a label file nor a place on a list is just a picture.
     rest = [entry for entry in entries if entry not in placed and (entry.annotation or not groups)]
     groups += sorter.by_folders(rest, are_unlisted=bool(groups))
-    # Roboflow names a test split whether or not it exports one.
-    for group in (group for group in named if not group.entries and group.role != "test"):
-        groups[0].tally.add(_NO_SUCH_SPLIT, group.where)
+    for place in sorter.empty_places:
+        groups[0].tally.add(_NO_SUCH_SPLIT, place)
     return groups
 
 
 class _Sorter:
     def __init__(self, entries: list[Entry], inventory: Inventory) -> None:
         self._entries, self._inventory = entries, inventory
+        self.empty_places: list[str] = []
         self._by_stem = defaultdict(list)
         for entry in entries:
             self._by_stem[entry.stem].append(entry)
 
     def by_settings(self, file: Path, settings: dict[str, Any]) -> list[Group]:
-        finder = self._inventory.finder(file.parent)
         groups = []
         for key, value in settings.items():
             if value and key in ("train", "val", "valid", "test"):
                 groups.append(group := Group(key, role_of(key), f"{file}: {key}"))
                 for place in value if isinstance(value, list) else [value]:
-                    path = f"{settings.get('path') or '.'}/{place}"
-                    if listing := finder.find(path):
-                        self._add_listed(Path(finder.path(listing)), group)
-                    elif folder := finder.find_folder(path):
-                        group.entries += [
-                            e for e in self._entries if e.folder.is_relative_to(folder)
-                        ]
+                    known = len(group.entries)
+                    self._add_place(file.parent, f"{settings.get('path') or '.'}/{place}", group)
+                    # Roboflow names a test split whether or not it exports one.
+                    if len(group.entries) == known and key != "test":
+                        self.empty_places.append(f"{group.where}: {place}")
         return groups
+
+    def _add_place(self, top: Path, path: str, group: Group) -> None:
+        finder = self._inventory.finder(top)
+        if listing := finder.find(path):
+            self._add_listed(Path(finder.path(listing)), group)
+        elif folder := finder.find_folder(path):
+            group.entries += [e for e in self._entries if e.folder.is_relative_to(folder)]
 
     def by_lists(self, lists: list[Path]) -> list[Group]:
         groups = []

@@ -3,6 +3,7 @@
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
 
@@ -22,6 +23,8 @@ class Inventory:
         self.root = source if source.is_dir() else source.parent
         self.only = None if source.is_dir() else source
         self.unread: list[Path] = []
+        self.faulty: set[str] = set()
+        """Pictures whose annotation file cannot be read."""
         self.pictures: dict[Path, list[str]] = {}
         """The names in each folder that has any."""
         self.finder = cache(Finder)
@@ -96,6 +99,11 @@ def head(file: Path) -> bytes:
         return b""  # Whatever reads it will say why.
 
 
+def annotated_stem(file: Path) -> str:
+    """The `stem_key` of an annotation file's picture. Some tools write a.jpg.xml."""
+    return stem_key(file.stem if file.stem.lower().endswith(PICTURE_SUFFIXES) else file.name)
+
+
 def distance(one: Path | str, other: Path | str) -> int:
     """By how many words two paths differ."""
     difference = Counter(words(str(one)))
@@ -108,3 +116,21 @@ def nearest_first(place: Path, folders: Iterable[Path]) -> list[Path]:
     votes = Counter(folders)
     most = max(votes.values(), default=0)
     return sorted(votes, key=lambda at: (votes[at] < most / 2, distance(place, at), -votes[at]))
+
+
+@dataclass(frozen=True)
+class Claim:
+    """Annotations at `place` find pictures of their names in `folder`."""
+
+    place: Path
+    folder: Path
+    names: set[str]
+
+    def yields_to(self, others: Iterable["Claim"]) -> bool:
+        """Whether nearer annotations name most of them too: its own are gone, these namesakes."""
+        return any(
+            other.folder == self.folder
+            and distance(other.place, self.folder) < distance(self.place, self.folder)
+            and 2 * len(self.names & other.names) > min(len(self.names), len(other.names))
+            for other in others
+        )

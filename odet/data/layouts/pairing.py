@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from odet.data.layouts.inventory import Inventory, nearest_first
+from odet.data.finder import PICTURE_SUFFIXES
+from odet.data.layouts.inventory import Claim, Inventory, annotated_stem, nearest_first
 from odet.data.names import stem_key
 
 
@@ -23,7 +24,7 @@ class Entry:
 
     @cached_property
     def stem(self) -> str:
-        return stem_key(self.path.name)
+        return annotated_stem(self.annotation) if self.annotation else stem_key(self.path.name)
 
 
 def pair_with_pictures(
@@ -35,14 +36,20 @@ def pair_with_pictures(
     holders = inventory.folders_by_stem
     ranked = {
         folder: nearest_first(
-            folder, (at for file in inside for at in holders.get(stem_key(file.name), ()))
+            folder, (at for file in inside for at in holders.get(annotated_stem(file), ()))
         )
         for folder, inside in by_folder.items()
     }
     homes = {folders[0] for folders in ranked.values() if folders}
+    claims = {
+        folder: Claim(folder, ranked[folder][0], set(map(annotated_stem, inside)))
+        for folder, inside in by_folder.items()
+        if ranked[folder]
+    }
     entries = []
     for folder, inside in by_folder.items():
-        home, *others = ranked[folder] or [folder]
+        is_astray = folder not in claims or claims[folder].yields_to(claims.values())
+        home, *others = [folder] if is_astray else ranked[folder]
         # A namesake in another folder's home is another picture.
         places = [home, *(other for other in others if other not in homes)]
         entries += [_pair(file, places, inventory) for file in inside]
@@ -51,7 +58,9 @@ def pair_with_pictures(
 
 def _pair(file: Path, places: list[Path], inventory: Inventory) -> Entry:
     for place in places:
-        if name := inventory.finder(place).find_picture(file.stem):
+        finder = inventory.finder(place)
+        is_whole_name = file.stem.lower().endswith(PICTURE_SUFFIXES)
+        if name := finder.find_picture(file.stem) or (is_whole_name and finder.find(file.stem)):
             return Entry(file, place, name)
     return Entry(file, places[0], None)
 

@@ -15,13 +15,13 @@ from odet.data.formats.voc import read_voc_file
 from odet.data.formats.yolo import Dialect, is_label_line, read_yolo_file
 from odet.data.layouts.coco_files import json_format
 from odet.data.layouts.grouping import Group, group_entries, split_lists
-from odet.data.layouts.inventory import Inventory, head
+from odet.data.layouts.inventory import Inventory, annotated_stem, head
 from odet.data.layouts.pairing import Entry, pair_with_pictures
 from odet.data.names import path_parts, stem_key
 from odet.data.pictures import measure
 from odet.data.problems import Kind, Tally
 from odet.data.splits import Split
-from odet.findings import OdetError
+from odet.findings import OdetError, some_of
 
 _VOC_TAG = re.compile(rb"<(\w+:)?(annotation|bndbox)", re.IGNORECASE)
 _NO_CLASS_LIST = Kind(
@@ -35,6 +35,18 @@ _UNLISTED_CLASS = Kind(
     "warning",
     "Class names that the class list lacks, and that go last",
     "Add them to the list, or correct their spelling.",
+)
+_LISTS_DISAGREE = Kind(
+    "class-order",
+    "warning",
+    "Class lists that disagree with the data.yaml, which is the one that counts",
+    "Give the data.yaml the order that the labels were made with, and delete the other list.",
+)
+_OTHER_PICTURE = Kind(
+    "name-mismatch",
+    "note",
+    "Files that name another picture, and that are used for the picture of their own name",
+    "Nothing need change if the pictures were renamed. Otherwise rename these files.",
 )
 
 
@@ -53,7 +65,7 @@ def _annotation_files(inventory: Inventory) -> dict[str, list[Path]]:
     """A format holds for a whole folder, so that a damaged file in it is not passed over."""
 
     def has_picture(file: Path) -> bool:
-        return stem_key(file.name) in inventory.folders_by_stem
+        return annotated_stem(file) in inventory.folders_by_stem
 
     def is_labelme(file: Path) -> bool:
         return json_format(file) == "LabelMe"
@@ -119,6 +131,8 @@ class _Reader:
                 pictures.append(self._read(entry, format_name, group.tally))
             except OdetError as error:
                 group.tally.add(BROKEN_FILE, f"{error.finding.where}: {error.finding.message}")
+                if entry.picture:
+                    self._inventory.faulty.add(str(entry.folder / entry.picture))
         return pictures
 
     def _read(self, entry: Entry, format_name: str, tally: Tally) -> Picture:
@@ -127,17 +141,19 @@ class _Reader:
             picture = Picture("", 0, 0, source=str(file) if file else None)
         else:
             picture = (read_voc_file if format_name == "VOC" else read_labelme_file)(file, tally)
-        self._place(picture, entry)
+        self._place(picture, entry, tally)
         measure(picture)
         if file is not None and format_name == "YOLO":
             read_yolo_file(file, picture, self._dialect(file.parent), tally)
         return picture
 
-    def _place(self, picture: Picture, entry: Entry) -> None:
+    def _place(self, picture: Picture, entry: Entry, tally: Tally) -> None:
         finder = self._inventory.finder(entry.folder)
         declared = finder.find(picture.name)
         # The name inside the file may be stale, but it tells a.jpg from a.png.
         is_current = declared and stem_key(declared) == entry.stem
+        if declared and entry.picture and not is_current:
+            tally.add(_OTHER_PICTURE, f"{entry.annotation} names {declared}", picture)
         if name := (declared if is_current else entry.picture or declared):
             picture.name, picture.file = name, finder.path(name)
         else:
@@ -150,13 +166,21 @@ class _Reader:
         if files:
             settings = self._settings[files[0]]
             return Dialect(settings["names"], has_keypoints="kpt_shape" in settings)
-        file = next((self._class_lists[at] for at in above if at in self._class_lists), None)
+        file = self._nearest_list(folder)
         return Dialect(class_lists.read_class_list(file) if file else None)
+
+    def _nearest_list(self, folder: Path) -> Path | None:
+        above = (folder, *folder.parents)
+        return next((self._class_lists[at] for at in above if at in self._class_lists), None)
 
     def _lists_for(self, folders: set[Path], tally: Tally, *, is_yolo: bool) -> list[list[str]]:
         lists: list[list[str]] = []
         for folder in sorted(folders):
             names = self._dialect(folder).classes
+            if names and is_yolo and (file := self._nearest_list(folder)):
+                listed = class_lists.read_class_list(file)
+                if any(one != other for one, other in zip(names, listed, strict=False)):
+                    tally.add(_LISTS_DISAGREE, f"{file}: {some_of(listed)}; not {some_of(names)}")
             if names is None and is_yolo:
                 tally.add(_NO_CLASS_LIST, str(folder))
             elif names is not None and names not in lists:
