@@ -135,6 +135,23 @@ def train(cli):
 
 
 @pytest.fixture
+def rehearse(cli):
+    """Rehearses into the folder `run`, and returns the report."""
+
+    def run(config, *arguments):
+        outcome = cli("train", config, "--debug", "--work-dir", "run", *arguments)
+        report = read_json("run/debug/report.json")
+        assert outcome.status == (report["verdict"] == "fail"), outcome.output
+        assert f"Verdict: {report['verdict']}" in outcome.output
+        assert "Traceback" not in outcome.output
+        assert [path.name for path in Path("run").iterdir()] == ["debug"]
+        assert not list(Path("run").rglob("*.pth"))
+        return report
+
+    return run
+
+
+@pytest.fixture
 def python():
     """Runs a fresh interpreter."""
 

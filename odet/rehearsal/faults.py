@@ -22,7 +22,8 @@ class Faults:
     def __init__(self, cfg: Config, report: Report, clock: StageClock, *, goes_on: bool) -> None:
         """Without `goes_on`, the first crash is raised."""
         self._cfg, self._report, self._clock, self._goes_on = cfg, report, clock, goes_on
-        self._known: set[Identity] = set()
+        self._known: dict[Identity, str] = {}
+        """With the stage that each was met in."""
         self._explained: set[str] = set()
         """The codes of the errors that checks have found."""
 
@@ -62,7 +63,7 @@ class Faults:
         if not self._goes_on or isinstance(error, UsageError | RankFailedError):
             raise error
         if not self.is_known(error):
-            self._known.add(self.identify(error))
+            self._known[self.identify(error)] = self._clock.current
             log_traceback()
             finding = self.describe(error, circumstances)
             if self._follows_from_earlier(finding):
@@ -71,8 +72,8 @@ class Faults:
                 )
             else:
                 self._report.findings.append(finding)
-        elif self._clock.current in ("train", "data"):
-            return  # Dry work may repeat a fault that belongs to another stage.
+        elif self._known[self.identify(error)] in ("evaluate", "checkpoint"):
+            return  # Dry work repeats it, and is charged to training.
         self._clock.fail()
 
     @contextmanager

@@ -104,7 +104,7 @@ def _verdict(losses: list[float], found: float | None) -> Finding:
     )
     if fall > 1 and losses[-1] < -abs(losses[0]):
         fault, remedy = "The loss falls without limit.", "Look for a term with the wrong sign."
-    elif not fall >= _LOSS_FALL:
+    elif not (fall >= _LOSS_FALL or (fall > 0 and (found or 0) >= _ENOUGH_FOUND)):
         fault = "The model does not learn."
         remedy = "Check the rate, what is frozen, and that the losses see the targets."
     elif found == 0 and fall >= _LOSS_GONE:

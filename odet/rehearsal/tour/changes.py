@@ -82,7 +82,9 @@ def _holders(roots: dict[str, Any]) -> Iterator[tuple[str, Holder]]:
             return
         if not isinstance(holder, tuple):
             yield key, holder
-        waiting += [(f"{key}.{name}", item) for name, item in _items(holder) if name not in _SKIPPED]
+        waiting += [
+            (f"{key}.{name}", item) for name, item in _items(holder) if name not in _SKIPPED
+        ]
 
 
 def _attributes(value: Any) -> dict[str, Any] | None:

@@ -1,0 +1,79 @@
+"""Components that run the Python which their settings hold, as a user's own would."""
+
+import os
+import random
+
+import numpy as np
+import torch
+from mmcv.runner import HOOKS, Hook
+from mmdet.datasets import DATASETS, PIPELINES, CocoDataset
+from mmdet.models import DETECTORS, FasterRCNN
+
+
+def run(code, **names):
+    exec(code, {"np": np, "torch": torch, "random": random, "os": os} | names)
+
+
+@HOOKS.register_module()
+class Does(Hook):
+    """Takes code for each stage by the stage's name. Other settings become attributes."""
+
+    def __init__(self, **settings):
+        for name, value in settings.items():
+            setattr(self, name, self._stage(value) if name in Hook.stages else value)
+
+    def _stage(self, code):
+        return lambda runner: run(code, runner=runner, self=self, model=runner.model.module)
+
+
+@HOOKS.register_module()
+class FailsAtANumberInItsCode(Hook):
+    def after_train_iter(self, runner):
+        if runner.iter == 3217:
+            runner.model.module.head.eval()
+
+
+@HOOKS.register_module()
+class Misspelt(Hook):
+    def after_train_epochs(self, runner):
+        pass
+
+
+@HOOKS.register_module()
+class WaitsForValidation(Hook):
+    def after_val_epoch(self, runner):
+        pass
+
+
+@PIPELINES.register_module()
+class Alters:
+    def __init__(self, code, returns=True):
+        self.code, self.returns = code, returns
+
+    def __call__(self, sample):
+        run(self.code, s=sample, self=self)
+        return sample if self.returns else None
+
+
+@DETECTORS.register_module()
+class Scripted(FasterRCNN):
+    def __init__(self, built="", trained="", tested="", **settings):
+        super().__init__(**settings)
+        self.trained, self.tested = trained, tested
+        run(built, self=self)
+
+    def forward_train(self, img, img_metas, gt_bboxes, gt_labels, **more):
+        losses = super().forward_train(img, img_metas, gt_bboxes, gt_labels, **more)
+        run(self.trained, self=self, losses=losses, img=img, boxes=gt_bboxes, labels=gt_labels)
+        return losses
+
+    def simple_test(self, *args, **kwargs):
+        results = super().simple_test(*args, **kwargs)
+        run(self.tested, self=self, results=results)
+        return results
+
+
+@DATASETS.register_module()
+class ScoresCornersAsSizes(CocoDataset):
+    def xyxy2xywh(self, bbox):
+        return bbox.tolist()[:4]

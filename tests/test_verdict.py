@@ -1,0 +1,447 @@
+"""Late crashes and silent waste are found with their cause, and sound code raises no alarm."""
+
+import json
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+import torch
+from conftest import ITERATION_BASED, read_json, take_events, variant
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+import odet
+from odet.rehearsal.tour.plan import Schedule, whole_plan
+
+OWN = "custom_imports = dict(imports=['user_code', 'scripted'])\n"
+TWELVE = "runner = dict(max_epochs=12)\nlr_config = dict(step=[8, 11])\n"
+# 12 epochs of 500 steps: more than a rehearsal visits.
+LONG = TWELVE + (
+    "data = dict(train=dict(_delete_=True, type='RepeatDataset', times=100, "
+    "dataset={{_base_.data.train}}))\n"
+)
+EMPTY_PICTURES = "data = dict(train=dict(filter_empty_gt=False))\n"
+
+
+def hook(**settings):
+    return f"custom_hooks = [{ {'type': 'Does', **settings} }]\n"
+
+
+def model(**code):
+    return f"model = { {'type': 'Scripted', **code} }\n"
+
+
+def transform(code, split="train", at=4, **more):
+    step = {"type": "Alters", "code": code, **more}
+    pipeline = "train_pipeline" if split == "train" else "test_pipeline"
+    return (
+        f"steps = __import__('runpy').run_path('tiny.py')['{pipeline}']\n"
+        f"data = dict({split}=dict(pipeline=[*steps[:{at}], {step}, *steps[{at}:]]))\n"
+    )
+
+
+@pytest.fixture
+def alarms(rehearse):
+    """Errors and warnings, as text by severity and code."""
+
+    def run(settings, *arguments, world_size=1):
+        report = rehearse(variant(OWN + settings), "--world-size", world_size, *arguments)
+        grave = [found for found in report["findings"] if found["severity"] != "note"]
+        texts = {}
+        for found in grave:
+            key = f"{found['severity']} {found['code']}"
+            texts[key] = " ".join((texts.get(key, ""), *found.values()))
+        return texts
+
+    return run
+
+
+@contextmanager
+def edited(file="data/train.json"):
+    yield (content := read_json(file))
+    Path(file).write_text(json.dumps(content))
+
+
+def empty_one_picture():
+    with edited() as content:
+        content["annotations"] = [a for a in content["annotations"] if a["image_id"] != 7]
+
+
+FAULTS = {
+    "hook in epoch 9": (
+        TWELVE + hook(after_train_epoch="runner.epoch == 8 and runner.modle"),
+        "error crash",
+        "in epoch 9, in Does.after_train_epoch",
+    ),
+    "hook at a step in its settings": (
+        LONG + hook(at=4321, before_train_iter="runner.iter == self.at and runner.modle"),
+        "error crash",
+        "step 4,322",
+    ),
+    "hook at a step in its code": (
+        LONG + "custom_hooks = [dict(type='FailsAtANumberInItsCode')]",
+        "error crash",
+        "head.eval()",
+    ),
+    "hook at a round step": (
+        LONG + hook(after_train_iter="runner.iter + 1 == 2300 and runner.modle"),
+        "error crash",
+        "step 2,300",
+    ),
+    "hook after the run": (hook(after_run="runner.modle"), "error crash", "after_run"),
+    "hook that reads a score too early": (
+        "evaluation = dict(interval=3)\n"
+        + hook(priority="LOW", after_train_epoch="runner.meta['hook_msgs']['best_score']"),
+        "error crash",
+        "best_score",
+    ),
+    "mode switch on a plain data set": (
+        TWELVE + "custom_hooks = [dict(type='YOLOXModeSwitchHook', num_last_epochs=3)]",
+        "error crash",
+        "update_skip_type_keys",
+    ),
+    "hook that breaks the model": (
+        TWELVE + hook(before_train_epoch="if runner.epoch == 5: model.neck.num_outs = 3"),
+        "error crash",
+        "in epoch 6",
+    ),
+    "hook that breaks the model for one epoch": (
+        TWELVE
+        + model(trained="assert self.epoch != 7")
+        + hook(before_train_epoch="model.epoch = runner.epoch"),
+        "error crash",
+        "in epoch 8",
+    ),
+    "hook that breaks the pipeline": (
+        TWELVE
+        + hook(
+            before_train_epoch="if runner.epoch == 9: "
+            "runner.data_loader.dataset.pipeline.transforms[2].img_scale = 5"
+        ),
+        "error crash",
+        "in epoch 10",
+    ),
+    "hook that breaks evaluation": (
+        TWELVE + hook(before_train_epoch="if runner.epoch == 6: model.test_cfg.rcnn.nms = 3"),
+        "error crash",
+        "in epoch 7",
+    ),
+    "hook that stores an object": (
+        TWELVE + hook(before_train_epoch="if runner.epoch == 6: runner.meta['x'] = object()"),
+        "error unsavable-state",
+        "runner.meta.x",
+    ),
+    "hook that workers do not hear": (
+        "data = dict(workers_per_gpu=2, persistent_workers=True)\n"
+        + hook(
+            before_train_epoch="if runner.epoch == 2: "
+            "runner.data_loader.dataset.pipeline.transforms[3].flip_ratio = 0.1"
+        ),
+        "warning stale-workers",
+        "flip_ratio",
+    ),
+    "hook with a misspelt stage": (
+        "custom_hooks = [dict(type='Misspelt')]",
+        "warning idle-hook",
+        "'after_train_epoch'",
+    ),
+    "hook for a phase that never comes": (
+        "custom_hooks = [dict(type='WaitsForValidation')]",
+        "warning idle-hook",
+        "after_val_epoch",
+    ),
+    "negative rate": (
+        hook(before_train_iter="runner.optimizer.param_groups[0]['lr'] = 1e-2 - runner.iter / 1e3"),
+        "error bad-rate",
+        "step 12",
+    ),
+    "rate that fades at once": (
+        TWELVE.replace("step=[8, 11]", "_delete_=True, policy='exp', gamma=0.1"),
+        "warning bad-rate",
+        "of the run",
+    ),
+    "rate that a resume forgets": (
+        hook(
+            n=0,
+            before_train_iter="self.n += 1; runner.optimizer.param_groups[0]['lr'] = 0.01 / self.n",
+        ),
+        "warning resume-differs",
+        "in a resumed run",
+    ),
+    "average that a resume forgets": (
+        hook(ema=0.0, after_train_iter="self.ema += runner.outputs['loss'].item()"),
+        "warning resume-differs",
+        "ema",
+    ),
+    "head that counts to a crash": (
+        LONG + model(built="self.n = 0", trained="self.n += 1; assert self.n < 4000"),
+        "error crash",
+        "AssertionError",
+    ),
+    "unused layer": (
+        model(built="self.neck.spare = torch.nn.Linear(2, 2)"),
+        "warning unused-parameter",
+        "neck.spare",
+    ),
+    "layers in a list": (
+        model(
+            built="self.more = [torch.nn.Conv2d(3, 1, 1)]",
+            trained="losses['loss_more'] = self.more[0](img).abs().mean()",
+        ),
+        "warning unoptimised-parameter",
+        "ModuleList",
+    ),
+    "detached loss": (
+        model(trained="losses['loss_cls'] = losses['loss_cls'].detach()"),
+        "warning untrained-loss",
+        "loss_cls",
+    ),
+    "loss without loss in its name": (
+        model(trained="losses['extra'] = losses['loss_cls'] * 2"),
+        "warning untrained-loss",
+        "extra",
+    ),
+    "loss only with boxes": (
+        model(trained="if len(boxes[0]): losses['loss_more'] = losses['loss_cls'] * 2"),
+        "warning unsteady-loss",
+        "loss_more is missing for a batch with no boxes",
+    ),
+    "recomputing with find_unused_parameters": (
+        "find_unused_parameters = True\nmodel = dict(backbone=dict(with_cp=True))",
+        "warning refused-by-ddp",
+        "with_cp",
+    ),
+    "crash when nothing is detected": (
+        model(tested="np.vstack(results[0])[:, 4].max()"),
+        "error crash",
+        "nothing is detected",
+    ),
+    "rare branch": (
+        transform("np.random.rand() < 0.001 and s['nothing']"),
+        "error crash",
+        "In Alters, at data.train.pipeline.4",
+    ),
+    "rare branch of Python's generator": (
+        transform("random.random(); random.random() > 0.999 and s['nothing']"),
+        "error crash",
+        "Alters",
+    ),
+    "rare branch that breaks a later transform": (
+        transform("if torch.rand(1) < 0.001: s['img'] = s['img'][..., 0]"),
+        "error crash",
+        "Alters handed on img: 2-D",
+    ),
+    "labels out of step": (
+        transform("s['gt_bboxes'] = s['gt_bboxes'][1:]"),
+        "error bad-sample",
+        "Alters hands on 2 boxes, 3 labels",
+    ),
+    "labels from 1": (
+        transform("s['gt_labels'] = s['gt_labels'] + 1"),
+        "error bad-sample",
+        "label 3",
+    ),
+    "double precision": (
+        transform("s['img'] = s['img'] * np.ones(3)", at=5),
+        "error bad-sample",
+        "float64",
+    ),
+    "flip without the boxes": (
+        transform("if random.random() < 0.5: s['img'] = s['img'][::-1].copy()"),
+        "warning bad-sample",
+        "its box is at",
+    ),
+    "inverted boxes": (
+        transform("s['gt_bboxes'] = s['gt_bboxes'][:, [2, 1, 0, 3]]"),
+        "warning bad-sample",
+        "inverted",
+    ),
+    "no return": (transform("", returns=False), "warning bad-sample", "Alters rejects"),
+    "removed key": (transform("del s['gt_labels']"), "error crash", "Alters removed 'gt_labels'"),
+    "crop in validation": (
+        transform("s['img'] = s['img'][40:, 30:]", "val", at=1),
+        "warning bad-sample",
+        "Alters",
+    ),
+    "pixels scaled in training only": (
+        transform("s['img'] = s['img'] / np.float32(255)", at=5),
+        "warning pipeline-mismatch",
+        "Pixels reach",
+    ),
+    "scoring that misreads boxes": (
+        "data = dict(val=dict(type='ScoresCornersAsSizes'))",
+        "warning imperfect-score",
+        "bbox_mAP",
+    ),
+    "proposal numbers without 100": (
+        "evaluation = dict(proposal_nums=(1, 10, 50))",
+        "warning imperfect-score",
+        "bbox_mAP -1",
+    ),
+    "the worst kept as the best": (
+        "evaluation = dict(save_best='bbox_mAP', rule='less')",
+        "warning imperfect-score",
+        "worst",
+    ),
+}
+
+
+@pytest.mark.parametrize(("settings", "expected", "cause"), FAULTS.values(), ids=FAULTS)
+def test_a_fault_is_named(alarms, settings, expected, cause):
+    found = alarms(settings)
+    assert cause in found.get(expected, ""), found
+
+
+SOUND = {
+    "late hook": TWELVE
+    + hook(before_train_epoch="if runner.epoch > 7: model.backbone.requires_grad_(False)"),
+    "hook that needs every step": LONG
+    + hook(
+        before_train_epoch="self.seen = []",
+        after_train_iter="self.seen.append(1); self.seen[runner.inner_iter]",
+    ),
+    "hook that needs real steps": hook(
+        before_run="self.maps = []; "
+        "model.neck.register_forward_hook(lambda *call, kept=self.maps: kept.append(1))",
+        after_train_iter="self.maps.pop(); self.maps.clear()",
+    ),
+    "hook that reads gradients": hook(after_train_iter="model.rpn_head.rpn_cls.bias.grad.norm()"),
+    "hook that reads each checkpoint": hook(
+        priority="LOWEST",
+        after_train_epoch="saved = torch.load(f'{runner.work_dir}/epoch_{runner.epoch + 1}.pth'); "
+        "assert saved['meta']['epoch'] == runner.epoch + 1",
+    ),
+    "hook that stops early": hook(after_train_epoch="runner._max_epochs = 2"),
+    "ema and best": "custom_hooks = [dict(type='ExpMomentumEMAHook', priority=49)]\n"
+    "evaluation = dict(save_best='auto')",
+    "iterations with a hook": ITERATION_BASED + hook(after_train_iter="runner.outputs['loss']"),
+    "flip with the boxes": transform(
+        "b, h = s['gt_bboxes'].copy(), s['img'].shape[0]; s['img'] = s['img'][::-1].copy(); "
+        "s['gt_bboxes'][:, 1::2] = h - b[:, :0:-2]"
+    ),
+    "inverted colours": transform("s['img'] = 255 - s['img']"),
+    "loss that is always there": model(trained="losses['loss_more'] = losses['loss_cls'] * 2"),
+    "crash on a batch that cannot come": model(trained="boxes[0].max()"),
+}
+
+
+@pytest.mark.parametrize("settings", SOUND.values(), ids=SOUND)
+def test_sound_code_raises_no_alarm(alarms, settings):
+    assert alarms(settings) == {}
+
+
+def test_hard_pictures_come_from_the_real_training_split(alarms):
+    empty_one_picture()
+    Image.open("data/train/standin_0_8.jpg").convert("L").save("data/train/standin_0_8.jpg")
+    settings = EMPTY_PICTURES + model(
+        trained="losses['loss_x'] = losses['loss_cls'] / len(boxes[0])"
+    )
+    found = alarms(settings, "-o", "data.train.pipeline.0.color_type=unchanged")
+    assert "loss_x" in found["error non-finite-loss"]
+    assert "no boxes): data/train/standin_0_6.jpg" in found["error non-finite-loss"]
+    assert "standin_0_8.jpg" in found["error crash"]
+
+
+def test_one_run_tells_every_fault(alarms):
+    Path("data/train/standin_0_3.jpg").write_bytes(b"\xff\xd8")
+    settings = TWELVE + "evaluation = dict(metric='mAP')\noptimiser = dict(lr=1)\n"
+    settings += model(built="self.spare = torch.nn.Linear(2, 2)")
+    assert alarms(
+        settings + hook(after_train_epoch="runner.epoch == 8 and runner.modle")
+    ).keys() == {
+        *("warning unread-setting", "error damaged-picture", "warning unused-parameter"),
+        *("error unknown-metric", "error crash"),
+    }
+
+
+@pytest.mark.parametrize(("devices", "expected"), [(1, {}), (2, {"error refused-by-ddp"})])
+def test_a_late_freeze_is_a_fault_on_several_devices_only(alarms, devices, expected):
+    assert set(alarms(SOUND["late hook"], world_size=devices)) == set(expected)
+
+
+def test_a_finding_can_be_silenced_but_a_crash_cannot(rehearse):
+    settings = OWN + FAULTS["unused layer"][0] + "ignore_findings = ['unused-parameter', 'crash']\n"
+    report = rehearse(variant(settings))
+    assert (report["verdict"], report["silenced"][0]["code"]) == ("pass", "unused-parameter")
+    assert rehearse(variant(settings + hook(after_run="1 / 0")))["verdict"] == "fail"
+
+
+def test_hooks_see_every_step_of_a_short_run_and_the_model_few(rehearse):
+    settings = TWELVE + "custom_hooks = [dict(type='Recorder')]\n"
+    settings += "model = dict(neck=dict(type='DryRunNeck'))"
+    rehearse(variant(settings), "-o", "data.samples_per_gpu=1", "--world-size", "2")
+    events = take_events()
+    steps = [event for event in events if "iter" in event][:60]
+    assert [(e["epoch"], e["inner"], e["iter"]) for e in steps] == [
+        (*divmod(step, 5), step) for step in range(60)
+    ]
+    assert (steps[-1]["max_iters"], steps[-1]["lr"]) == (60, pytest.approx(0.0001))
+    assert sum("place" in event for event in events) < 30
+
+
+def test_the_curve_is_the_real_runs(train):
+    config = variant("custom_hooks = [dict(type='Recorder')]")
+    train(config=config)
+    real = [(event["iter"], event["lr"]) for event in take_events()]
+    assert odet.rehearse(config).rates == real
+
+
+@given(
+    epochs=st.none() | st.integers(1, 400),
+    length=st.integers(1, 10**4),
+    named=st.lists(st.integers(0, 10**6), max_size=9),
+)
+def test_a_plan_has_every_boundary_and_named_step_within_its_budget(epochs, length, named):
+    schedule = Schedule(length, length * (epochs or 7), epochs)
+    plan = whole_plan(schedule, 1000, named, [])
+    boundaries = {step for epoch in range(epochs or 0) for step in schedule.bounds(epoch)}
+    every = set(range(schedule.total_steps)) if schedule.total_steps < 1000 else set()
+    assert boundaries | every | plan.real <= plan.steps.keys()
+    assert all(step in plan.steps for step in named if step < schedule.total_steps)
+    assert max(plan.steps) == schedule.total_steps - 1
+    assert len(plan.steps) <= max(1000, len(boundaries) + 360)
+
+
+@pytest.fixture
+def weights(train):
+    train("--no-validate")
+    Path("run").rename("done")
+    return torch.load("done/epoch_3.pth")["state_dict"]
+
+
+def test_how_much_of_a_checkpoint_loads(alarms, weights):
+    torch.save({f"student.{name}": value for name, value in weights.items()}, "other.pth")
+    assert alarms("load_from = 'done/epoch_3.pth'") == {}
+    found = alarms("load_from = 'other.pth'")["warning partial-weights"]
+    assert "fills 0.0%" in found
+    assert "prefix 'student.'" in found
+    init = "model = dict(backbone=dict(init_cfg=dict(_delete_=True, type='Pretrained', checkpoint='done/epoch_3.pth'{})))"
+    assert "prefix 'backbone.'" in alarms(init.format(""))["warning partial-weights"]
+    assert alarms(init.format(", prefix='backbone.'")) == {}
+
+
+def test_resuming_a_finished_run(alarms, weights, train):
+    assert "3 epochs" in alarms("resume_from = 'done/epoch_3.pth'")["warning nothing-to-train"]
+    assert "nothing-to-train" in train("--resume-from", "done/epoch_3.pth")
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ("", "The model learns."),
+        ("optimizer = dict(lr=1e-7)", "does not learn"),
+        (model(trained="losses['loss_cls'] = -losses['loss_cls']"), "wrong sign"),
+    ],
+    ids=["sound", "tiny rate", "wrong sign"],
+)
+def test_overfitting(rehearse, settings, expected):
+    report = rehearse(
+        variant(OWN + settings + "\ndebug_config = dict(overfit_steps=120)"), "--overfit"
+    )
+    assert report["stages"][-1]["name"] == "overfit"
+    assert expected in str(report["findings"][-1])
+
+
+def test_overfitting_is_for_rehearsals(train):
+    assert "--debug" in train("--overfit", status=2)
