@@ -59,8 +59,8 @@ def _note_terms(losses: Any, step: Step) -> None:
         return
     roots = []
     for name, value in losses.items():
-        parts = [part for part in (value if isinstance(value, list) else [value])
-                 if isinstance(part, torch.Tensor)]  # fmt: skip
+        listed = value if isinstance(value, list) else [value]
+        parts = [part for part in listed if isinstance(part, torch.Tensor)]
         total = sum(float(part.detach().float().mean()) for part in parts)
         step.terms[name] = Term(total, any(part.requires_grad for part in parts))
         roots += [part.grad_fn for part in parts if "loss" in name]

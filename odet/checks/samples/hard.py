@@ -43,13 +43,16 @@ class _Traits:
     height: int
 
 
-# The picture with the highest score is picked, if that is above 0.
-_EXTREMES: dict[str, Callable[[_Traits], float]] = {
+# The picture with the highest score is picked: of a case, if that is above 0.
+_CASES: dict[str, Callable[[_Traits], float]] = {
     "most boxes": lambda picture: picture.boxes,
     "no boxes": lambda picture: picture.boxes == 0,
     "one box": lambda picture: picture.boxes == 1,
-    "smallest box": lambda picture: picture.boxes and 1 / max(picture.smallest_side, 1e-9),
     "crowds or ignored boxes": lambda picture: picture.ignored,
+}
+# Of an extreme, if the pictures differ.
+_EXTREMES: dict[str, Callable[[_Traits], float]] = {
+    "smallest box": lambda picture: 1 / max(picture.smallest_side, 1e-9),
     "widest": lambda picture: picture.width / picture.height,
     "tallest": lambda picture: picture.height / picture.width,
     "smallest picture": lambda picture: 1 / (picture.width * picture.height),
@@ -70,19 +73,15 @@ def choose_hard(dataset: Any) -> Choice:
             break
     pictures = list(seen.values())
     reasons: dict[int, list[str]] = {}
-    for reason, score in _EXTREMES.items():
+    for reason, score in (_CASES | _EXTREMES).items():
         scores = list(map(score, pictures))
-        if max(scores) > 0 and (reason.endswith("boxes") or reason == "one box" or _vary(scores)):
+        if max(scores) > (0 if reason in _CASES else min(scores)):
             reasons.setdefault(pictures[scores.index(max(scores))].index, []).append(reason)
     for index, mode in _odd_colours(dataset, order[:_HEADERS_READ]).items():
         reasons.setdefault(index, []).append(mode)
     picks = [Pick(index, ", ".join(texts)) for index, texts in reasons.items()]
     picks += _cover_classes(pictures, set(reasons))
     return Choice(picks or [Pick(order[0], "any")], len(pictures), is_complete)
-
-
-def _vary(scores: list[float]) -> bool:
-    return min(scores) < max(scores)
 
 
 def _traits(source: Any, inner: int, index: int) -> _Traits:

@@ -17,7 +17,7 @@ _LEAST_SIDE = 8
 def marked(sample: Any) -> Any | None:
     """A copy whose picture is black, but for its one box. None if it has no such form."""
     view = View.of(sample)
-    if view.pixels is None or view.is_formatted or view.pixels.min(initial=0) < -255:
+    if view.pixels is None or view.is_formatted:
         return None
     if "mix_results" in sample or (view.boxes is not None and not len(view.corners)):
         return None

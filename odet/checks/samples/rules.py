@@ -21,15 +21,16 @@ class Rule:
 
 def _counts(view: View, classes: int) -> str | None:
     parts = {"boxes": view.boxes, "labels": view.labels, "masks": view.masks}
-    counts = {name: len(part) for name, part in parts.items() if getattr(part, "ndim", 1)
-              if part is not None}  # fmt: skip
+    sized = {name: part for name, part in parts.items() if getattr(part, "ndim", part is not None)}
+    counts = {name: len(part) for name, part in sized.items()}
     listing = ", ".join(f"{count} {name}" for name, count in counts.items())
     return listing if len(set(counts.values())) > 1 else None
 
 
 def _box_shape(view: View, classes: int) -> str | None:
-    is_flat = view.boxes is not None and view.boxes.ndim != 2
-    return f"boxes of shape {np.shape(view.boxes)}" if is_flat else None  # type: ignore[arg-type]
+    if view.boxes is None or view.boxes.ndim == 2:
+        return None
+    return f"boxes of shape {view.boxes.shape}"
 
 
 def _finite(view: View, classes: int) -> str | None:
@@ -49,8 +50,9 @@ def _label_range(view: View, classes: int) -> str | None:
 
 
 def _label_type(view: View, classes: int) -> str | None:
-    is_wrong = view.labels is not None and view.labels.size and view.labels.dtype != np.int64
-    return f"labels of type {view.labels.dtype}" if view.labels is not None and is_wrong else None
+    if view.labels is None or view.labels.size == 0 or view.labels.dtype == np.int64:
+        return None
+    return f"labels of type {view.labels.dtype}"
 
 
 def _double_precision(view: View, classes: int) -> str | None:
@@ -77,8 +79,10 @@ def _box_place(view: View, classes: int) -> str | None:
     start, end = view.corners[:, :2], view.corners[:, 2:]
     size = (np.inf, np.inf) if view.pixels is None else view.pixels.shape[1::-1]
     wrong = view.corners[((end <= start) | (end <= 0) | (start >= size)).any(axis=1)]
-    box = [round(float(value), 1) for value in wrong[0]] if len(wrong) else None
-    return box and f"the box {box}, which is inverted, empty or outside the picture"  # type: ignore[return-value]
+    if len(wrong) == 0:
+        return None
+    box = [round(float(value), 1) for value in wrong[0]]
+    return f"the box {box}, which is inverted, empty or outside the picture"
 
 
 def _picture_size(view: View, classes: int) -> str | None:

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Iterator
 from copy import deepcopy
-from dataclasses import replace
 from itertools import cycle, islice
 from random import Random
 from typing import Any
@@ -31,7 +30,7 @@ _STOCK_SHARE = 0.2
 
 
 class Trial:
-    """`on_crash` gets each exception, a line on its circumstances, and the transform's key."""
+    """`on_crash` gets each exception, with a few lines on its circumstances."""
 
     def __init__(
         self,
@@ -121,9 +120,10 @@ class Trial:
             if trial < _MARKED_CALLS:
                 self._follow_marker(watched, sample, trial)
             given = deepcopy(sample)
-            # Each steering meets each input.
-            number = trial // len(watched.inputs)
-            steer(number) if trial < _STEERED_CALLS else seed_host(trial)
+            if trial < _STEERED_CALLS:
+                steer(trial // len(watched.inputs))  # So each steering meets each input.
+            else:
+                seed_host(trial)
             try:
                 with naming_the_picture():
                     result = watched.transform(given)
@@ -162,8 +162,8 @@ class Trial:
                 self._add(watched, "warning", f"keeps {kept} of {given} boxes", remedy)
 
     def _add(self, culprit: Watched, severity: Severity, fault: str, remedy: str) -> None:
-        finding = Finding("bad-sample", "warning", culprit.key, f"{culprit.name} {fault}.", remedy)
-        self._findings.setdefault((culprit.key, remedy), replace(finding, severity=severity))
+        finding = Finding("bad-sample", severity, culprit.key, f"{culprit.name} {fault}.", remedy)
+        self._findings.setdefault((culprit.key, remedy), finding)
 
 
 def _circumstances(error: Exception, journey: Journey) -> str:
