@@ -26,6 +26,14 @@ def train_with_stock_code(cfg):
     train_detector(model, build_dataset(cfg.data.train), cfg, validate=True, meta={})
 
 
+def test_recall_is_scored_on_pictures_with_different_numbers_of_boxes():
+    from mmdet.core import eval_recalls
+
+    box = [0, 0, 9, 9]
+    truth, proposals = [np.array([box]), np.array([box, box])], [np.array([box])] * 2
+    assert eval_recalls(truth, proposals, [1], [0.5]).tolist() == [[pytest.approx(2 / 3)]]
+
+
 def test_stock_training_and_inference_run_without_sleeping(monkeypatch):
     naps = []
     monkeypatch.setattr(time, "sleep", naps.append)

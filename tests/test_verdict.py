@@ -21,6 +21,10 @@ LONG = TWELVE + (
     "data = dict(train=dict(_delete_=True, type='RepeatDataset', times=100, "
     "dataset={{_base_.data.train}}))\n"
 )
+FLIP = (
+    "b, h = s['gt_bboxes'].copy(), s['img'].shape[0]; s['img'] = s['img'][::-1].copy(); "
+    "s['gt_bboxes'][:, 1::2] = h - b[:, :0:-2]"
+)
 EMPTY_PICTURES = "data = dict(train=dict(filter_empty_gt=False))\n"
 
 
@@ -170,7 +174,7 @@ FAULTS = {
         "in a resumed run",
     ),
     "average that a resume forgets": (
-        hook(ema=0.0, after_train_iter="self.ema += runner.outputs['loss'].item()"),
+        "custom_hooks = [dict(type='AveragesTheLoss')]",
         "warning resume-differs",
         "ema",
     ),
@@ -279,6 +283,156 @@ FAULTS = {
         "warning imperfect-score",
         "bbox_mAP -1",
     ),
+    "too few detections a picture": (
+        "model = dict(test_cfg=dict(rcnn=dict(max_per_img=2)))",
+        "warning imperfect-score",
+        "67% of the boxes",
+    ),
+    "hook that leaves evaluation mode on": (
+        hook(after_train_iter="runner.iter == 1 and model.eval()"),
+        "warning hook-effect",
+        "evaluation mode for step 3",
+    ),
+    "freezing that train() undoes": (
+        hook(before_run="model.backbone.layer1.eval()"),
+        "warning hook-effect",
+        "the mode of backbone.layer1",
+    ),
+    "rate that the schedule puts back": (
+        hook(after_train_epoch="if runner.epoch == 0: runner.optimizer.param_groups[0]['lr'] /= 9"),
+        "warning hook-effect",
+        "lr_config's hook",
+    ),
+    "weights drawn anew": (
+        hook(before_train_epoch="[p.data.normal_(0, 0.1) for p in model.parameters()]"),
+        "warning hook-effect",
+        "replaces the trained weights",
+    ),
+    "gradients that are never cleared": (
+        "optimizer_config = dict(type='Optimises', code='loss.backward(); optimizer.step()')",
+        "warning hook-effect",
+        "does not clear",
+    ),
+    "gradients that are cleared too soon": (
+        "optimizer_config = dict(type='Optimises', "
+        "code='loss.backward(); optimizer.zero_grad(); optimizer.step()')",
+        "warning hook-effect",
+        "no gradients",
+    ),
+    "losses kept with their graphs": (
+        hook(kept=[], after_train_iter="self.kept.append(runner.outputs['loss'])"),
+        "warning memory-leak",
+        "Does.kept",
+    ),
+    "hook for an epoch that never comes": (
+        "custom_hooks = [dict(type='StartsLate', start_epoch=20)]",
+        "warning idle-hook",
+        "start_epoch is 20",
+    ),
+    "loss with a graph but no slope": (
+        model(trained="losses['loss_cls'] = losses['loss_cls'].data + 0 * losses['loss_cls']"),
+        "warning untrained-loss",
+        "loss_cls",
+    ),
+    "loss with the wrong sign": (
+        model(trained="losses['loss_cls'] = -losses['loss_cls']"),
+        "warning odd-loss",
+        "below 0",
+    ),
+    "loss that is summed": (
+        model(trained="losses['loss_cls'] = losses['loss_cls'] * 1e4"),
+        "warning odd-loss",
+        "drowns",
+    ),
+    "tensor with no device": (
+        model(trained="losses['loss_cls'] = losses['loss_cls'] + torch.zeros(1)"),
+        "warning wrong-device",
+        "torch.zeros",
+    ),
+    "tensor that is no buffer": (
+        model(
+            built="self.w = torch.ones(2)",
+            trained="losses['loss_cls'] = (losses['loss_cls'] * self.w.sqrt()).mean()",
+        ),
+        "warning wrong-device",
+        "Scripted.w",
+    ),
+    "IoU loss on offsets": (
+        "model = dict(roi_head=dict(bbox_head=dict(loss_bbox=dict(type='GIoULoss'))))",
+        "warning miswired",
+        "reg_decoded_bbox",
+    ),
+    "strides of other maps": (
+        "model = dict(roi_head=dict(bbox_roi_extractor=dict(featmap_strides=[8, 16, 32, 64])))",
+        "warning miswired",
+        "[4, 8, 16, 32]",
+    ),
+    "softmax before the loss": (
+        model(
+            built="self.roi_head.bbox_head.fc_cls.register_forward_hook(lambda *c: c[2].softmax(1))"
+        ),
+        "warning miswired",
+        "softmax",
+    ),
+    "detections that are not rescaled": (
+        model(tested="if rescale: results[0][:] = [boxes * 0.3 for boxes in results[0]]"),
+        "warning bad-detections",
+        "rescale=True",
+    ),
+    "dropout in testing": (
+        model(
+            built="self.roi_head.bbox_head.fc_cls.register_forward_hook("
+            "lambda *call: torch.nn.functional.dropout(call[2]))"
+        ),
+        "warning bad-detections",
+        "differently",
+    ),
+    "crop that may leave no box": (
+        model(trained="boxes[0].max()")
+        + transform("s.update(gt_bboxes=s['gt_bboxes'][1:], gt_labels=s['gt_labels'][1:])"),
+        "warning needs-boxes",
+        "no boxes",
+    ),
+    "key of no parameter": (
+        "optimizer = dict(paramwise_cfg=dict(custom_keys=dict(backbones=dict(lr_mult=0.1))))",
+        "warning unread-setting",
+        "'backbone'",
+    ),
+    "frozen with random weights": (
+        "model = dict(backbone=dict(frozen_stages=4))",
+        "warning frozen-at-random",
+        "layer1",
+    ),
+    "AdamW's decay for SGD": ("optimizer = dict(weight_decay=0.05)", "warning odd-value", "AdamW"),
+    "seeding in a transform": (transform("np.random.seed(0)"), "warning bad-sample", "seeds"),
+    "overflow of 8 bits": (
+        transform("if random.random() < 0.5: s['img'] = s['img'] + np.uint8(40)"),
+        "warning bad-sample",
+        "overflow",
+    ),
+    "boxes sorted without their labels": (
+        transform("s['gt_bboxes'] = s['gt_bboxes'][::-1].copy()"),
+        "warning bad-sample",
+        "labels of others",
+    ),
+    "masks left behind": (
+        transform(FLIP).replace(
+            "steps[:4]", "steps[:1], steps[1] | {'with_mask': True}, *steps[2:4]"
+        )
+        + "data['train']['pipeline'][-1]['keys'] += ['gt_masks']\nmodel = dict(type='Scripted')",
+        "warning bad-sample",
+        "a mask at",
+    ),
+    "colours changed in training only": (
+        transform("s['img'] = 255 - s['img']"),
+        "warning pipeline-mismatch",
+        "not in validation",
+    ),
+    "filter that drops most boxes": (
+        transform("s.update(gt_bboxes=s['gt_bboxes'][:1], gt_labels=s['gt_labels'][:1])"),
+        "warning bad-sample",
+        "Alters keeps",
+    ),
     "the worst kept as the best": (
         "evaluation = dict(save_best='bbox_mAP', rule='less')",
         "warning imperfect-score",
@@ -316,11 +470,14 @@ SOUND = {
     "ema and best": "custom_hooks = [dict(type='ExpMomentumEMAHook', priority=49)]\n"
     "evaluation = dict(save_best='auto')",
     "iterations with a hook": ITERATION_BASED + hook(after_train_iter="runner.outputs['loss']"),
-    "flip with the boxes": transform(
-        "b, h = s['gt_bboxes'].copy(), s['img'].shape[0]; s['img'] = s['img'][::-1].copy(); "
-        "s['gt_bboxes'][:, 1::2] = h - b[:, :0:-2]"
+    "flip with the boxes": transform(FLIP),
+    "inverted colours": transform("if random.random() < 0.5: s['img'] = 255 - s['img']"),
+    "tensor that is moved": model(
+        trained="losses['loss_cls'] = losses['loss_cls'] + torch.zeros(1).to(img.device)"
     ),
-    "inverted colours": transform("s['img'] = 255 - s['img']"),
+    "own optimizer hook": "optimizer_config = dict(type='Optimises', "
+    "code='loss.backward(); optimizer.step(); optimizer.zero_grad()')",
+    "freezing before each epoch": hook(before_train_epoch="model.backbone.layer1.eval()"),
     "loss that is always there": model(trained="losses['loss_more'] = losses['loss_cls'] * 2"),
     "crash on a batch that cannot come": model(trained="boxes[0].max()"),
 }
@@ -339,7 +496,7 @@ def test_hard_pictures_come_from_the_real_training_split(alarms):
     )
     found = alarms(settings, "-o", "data.train.pipeline.0.color_type=unchanged")
     assert "loss_x" in found["error non-finite-loss"]
-    assert "no boxes): data/train/standin_0_6.jpg" in found["error non-finite-loss"]
+    assert "no boxes: data/train/standin_0_6.jpg" in found["error non-finite-loss"]
     assert "standin_0_8.jpg" in found["error crash"]
 
 

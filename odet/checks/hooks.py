@@ -4,10 +4,11 @@ from collections.abc import Iterable, Iterator, Set
 
 from mmcv.runner import Hook
 
-from odet.checks.own_code import is_users, place_of, users_classes
+from odet.checks.own_code import is_users, names_used_by, place_of, users_classes
 from odet.findings import Finding, did_you_mean, near_names
 
 _STAGES = (*Hook.stages, "before_epoch", "after_epoch", "before_iter", "after_iter")
+_UPPER_LIMITS = {"max", "end", "stop", "until", "last"}
 
 
 def check_hooks_called(hooks: Iterable[Hook], stages_seen: Set[str]) -> Iterator[Finding]:
@@ -16,11 +17,7 @@ def check_hooks_called(hooks: Iterable[Hook], stages_seen: Set[str]) -> Iterator
     general = {stage.replace("_train", "").replace("_val", "") for stage in stages_seen}
     for hook in filter(is_users, hooks):
         members = {n: m for cls in users_classes(hook) for n, m in vars(cls).items() if callable(m)}
-        used = {
-            name
-            for m in members.values()
-            for name in getattr(getattr(m, "__code__", None), "co_names", ())
-        }
+        used = names_used_by(hook)
         name = type(hook).__name__
         for method in members:
             is_stray = not (hasattr(Hook, method) or method in used or method.startswith("_"))
@@ -40,6 +37,27 @@ def check_hooks_called(hooks: Iterable[Hook], stages_seen: Set[str]) -> Iterator
                 "The val stages need a val phase in `workflow`, and do not run for `evaluation`. "
                 "An iteration-based run has no epochs.",
             )
+
+
+def check_hook_times(hooks: Iterable[Hook], epochs: int | None, steps: int) -> Iterator[Finding]:
+    """A setting that is named for epochs or steps, and lies past the run's end."""
+    for hook in filter(is_users, hooks):
+        for name in names_used_by(hook) & vars(hook).keys():
+            words, value = set(name.lower().split("_")), vars(hook)[name]
+            is_epochs, is_steps = words & {"epoch", "epochs"}, words & {"iter", "iters", "step"}
+            length = epochs if is_epochs else steps if is_steps else None
+            if length and type(value) is int and value > length and not words & _UPPER_LIMITS:
+                unit = "epochs" if is_epochs else "steps"
+                message = (
+                    f"{type(hook).__name__}.{name} is {value:,}, and the run has {length:,} {unit}."
+                )
+                yield Finding(
+                    "idle-hook",
+                    "warning",
+                    place_of(hook),
+                    message,
+                    "Lower it, if it is meant to come.",
+                )
 
 
 def _library_bases(hook: Hook) -> list[type]:

@@ -16,6 +16,20 @@ def is_users(component: Any) -> bool:
     return bool(users_classes(component))
 
 
+def has_users_code(model: Any) -> bool:
+    """In its modules, or in what they hold, such as assigners and coders."""
+    modules = list(model.modules())
+    held = (value for module in modules for value in vars(module).values())
+    return any(map(is_users, (*modules, *held)))
+
+
+def names_used_by(component: Any) -> set[str]:
+    """The attributes and globals that the user's methods mention."""
+    members = (member for cls in users_classes(component) for member in vars(cls).values())
+    functions = (inspect.unwrap(member) for member in members if inspect.isfunction(member))
+    return {name for one in functions if inspect.isfunction(one) for name in one.__code__.co_names}
+
+
 def place_of(component: Any) -> str:
     """The file and line of the user's class."""
     cls = users_classes(component)[0]
@@ -29,4 +43,5 @@ def place_of(component: Any) -> str:
 def _is_users(cls: type) -> bool:
     # By its functions: a class that a config defines has no module any more.
     functions = [value for value in vars(cls).values() if inspect.isfunction(value)]
-    return any(is_users_file(inspect.unwrap(one).__code__.co_filename) for one in functions)
+    codes = (getattr(inspect.unwrap(function), "__code__", None) for function in functions)
+    return any(code is not None and is_users_file(code.co_filename) for code in codes)

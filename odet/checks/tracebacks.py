@@ -58,7 +58,8 @@ def describe(error: BaseException) -> str:
 
 def frames_of(error: BaseException) -> list[traceback.FrameSummary]:
     """Every frame that the error passed, outermost first, a loader worker's included."""
-    frames = [frame for link in _links(error) for frame in _frames(link)]
+    passed = (frame for link in _links(error) for frame in _frames(link))
+    frames = [frame for frame in passed if frame.name != "__torch_function__"]  # Only a relay.
     cause = first_cause(error)
     if isinstance(cause, SyntaxError) and cause.filename:
         frames.append(traceback.FrameSummary(cause.filename, cause.lineno, "<module>"))

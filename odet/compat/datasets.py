@@ -6,7 +6,7 @@ from typing import Any
 import mmcv
 import numpy as np
 from mmcv.utils import build_from_cfg
-from mmdet.core.evaluation import mean_ap
+from mmdet.core.evaluation import mean_ap, recall
 from mmdet.datasets import VOCDataset, XMLDataset, builder, custom
 from mmdet.datasets.api_wrappers import COCOeval
 
@@ -24,6 +24,7 @@ def install() -> None:
     custom.mmcv = _MMCVReadingLists()
     # Spawned scoring processes would import MMDetection without `setup()`, and hang the pool.
     mean_ap.Pool = ThreadPool
+    recall.np = _NumPyWithRaggedArrays()
     builder.build_from_cfg = _build_subset
 
 
@@ -49,6 +50,19 @@ class _MMCVReadingLists:
     def list_from_file(filename: str) -> list[str]:
         lines = mmcv.list_from_file(filename, encoding="utf-8-sig")
         return [line.strip() for line in lines if line.strip()]
+
+
+class _NumPyWithRaggedArrays:
+    """`np` as the recall metric sees it. It makes one array of each picture's overlaps."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(np, name)
+
+    @staticmethod
+    def array(values: Any, **settings: Any) -> np.ndarray:
+        if not (isinstance(values, list) and values and np.ndim(values[0]) == 2):
+            return np.array(values, **settings)
+        return np.fromiter(values, object, len(values))
 
 
 def _build_subset(cfg: dict[str, Any], registry: Any, default_args: Any = None) -> Any:

@@ -78,9 +78,10 @@ def build_runner(
     runner.prepare(loaders, workflow(cfg), seed, settings, resume_source(Section.of(cfg)))
 
     runner.guard = Guard(runner, run_folder)
+    runner.optimizer_hook = build_optimizer_hook(cfg)
     runner.register_training_hooks(
         lr_config=cfg.get("lr_config"),
-        optimizer_config=build_optimizer_hook(cfg),
+        optimizer_config=runner.optimizer_hook,
         checkpoint_config=cfg.get("checkpoint_config"),
         log_config=cfg.get("log_config"),
         momentum_config=cfg.get("momentum_config"),

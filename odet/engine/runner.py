@@ -46,6 +46,7 @@ class Runner(BaseRunner):
 
     by_epoch: bool
     checkpoint_hook: Any = None
+    optimizer_hook: Any = None
     resumed_from: str | None = None
     is_mirrored = False
     """Whether `work_dir` is the local twin of a folder on a bucket."""

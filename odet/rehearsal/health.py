@@ -1,45 +1,51 @@
 """Try the model on the hardest batches, and judge its losses and gradients."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
+import torch
+
 from odet.checks.model.gradients import Wrapping, check_gradients, check_optimised
+from odet.checks.model.host_tensors import HostTensors, stray_attributes
 from odet.checks.model.losses import check_losses
 from odet.checks.model.steps import Step, recorded
-from odet.checks.own_code import is_users
+from odet.checks.model.wiring import watching_inputs
+from odet.checks.own_code import has_users_code
 from odet.engine.batches import picture_names
 from odet.engine.finiteness import has_loss_scaler, is_finite, with_non_finite_gradients
 from odet.engine.hooks import EngineHook
 from odet.engine.snapshot import Snapshot
 from odet.findings import Finding, OdetError, some_of
 from odet.rehearsal.faults import Faults
-
-
-@dataclass(frozen=True)
-class Probe:
-    batch: Any
-    label: str
-    is_possible: bool = True
+from odet.rehearsal.probes import Odds, Probe, Probing
 
 
 class Health(EngineHook):
     """Probes inside the first step, when hooks have given the model all that it expects."""
 
-    def __init__(self, runner: Any, probes: Iterator[Probe], faults: Faults) -> None:
-        self._runner, self._probes, self._faults = runner, probes, faults
-        self._model = runner.model.module
+    def __init__(
+        self, runner: Any, probing: Probing | None, faults: Faults, at_start: Callable[[], None]
+    ) -> None:
+        self._runner, self._probing, self._faults = runner, probing, faults
+        self._model, self._at_start = runner.model.module, at_start
+        self._is_own = has_users_code(self._model)
         self._as_built = frozenset(n for n, p in self._model.named_parameters() if p.requires_grad)
-        self._steps: list[Step] = []
+        self._strays = stray_attributes(self._model)
+        self._probed: list[Step] = []
+        self._taken: list[Step] = []
+        self._seen: dict[str, Finding] = {}
         self._recording = ExitStack()
 
     def before_real_step(self, runner: Any) -> None:
         self._recording.close()
-        for probe in self._probes:
-            self._try(probe)
-        self._steps.append(step := Step(f"step {runner.iter + 1:,}"))
+        if not self._taken:
+            self._at_start()
+            for probe in self._probing.probes(is_thorough=self._is_own) if self._probing else ():
+                self._try(probe)
+        self._taken.append(step := Step(f"step {runner.iter + 1:,}"))
         self._recording.enter_context(recorded(self._model, step))
 
     def after_train_iter(self, runner: Any) -> None:
@@ -47,28 +53,49 @@ class Health(EngineHook):
 
     def findings(self, world_size: int | None, *, finds_unused: bool) -> Iterator[Finding]:
         self._recording.close()
-        if steps := [step for step in self._steps if step.gradients]:
-            yield from check_losses([step for step in steps if step.terms], world_size)
+        yield from self._seen.values()
+        if steps := [step for step in self._probed + self._taken if step.gradients]:
+            # Later, a hook may have changed the terms, for all ranks alike.
+            alike = [step for step in self._probed + self._taken[:1] if step.terms]
+            yield from check_losses([step for step in steps if step.terms], alike, world_size)
             yield from check_gradients(steps, Wrapping(world_size, finds_unused, self._as_built))
             yield from check_optimised(steps, self._model, self._runner.optimizers.values())
 
     def _try(self, probe: Probe) -> None:
-        step, snapshot = Step(probe.label, probe.is_possible), Snapshot(self._model)
+        step, snapshot = Step(probe.label, probe.odds is Odds.SURE), Snapshot(self._model)
         snapshot.take()
         try:
-            with recorded(self._model, step):
-                batch = self._runner.model.unpack(deepcopy(probe.batch))
-                self._model.train_step(batch, self._runner.optimizer)["loss"].backward()
+            self._pass(self._runner.model.unpack(deepcopy(probe.batch)), step)
             self._require_finite(step)
         except Exception as error:
-            if probe.is_possible:
-                pictures = some_of(dict.fromkeys(picture_names(probe.batch)))
-                self._faults.crashed(error, f"With {probe.label}: {pictures}.")
+            self._tell(error, probe)
         else:
-            self._steps.append(step)
+            self._probed.append(step)
         finally:
             self._model.zero_grad()
             snapshot.restore()
+
+    def _pass(self, batch: dict[str, Any], step: Step) -> None:
+        with recorded(self._model, step, tries_each_term=self._is_own and not self._probed):
+            with ExitStack() as watching:
+                if torch.is_tensor(pictures := batch.get("img")):
+                    width = pictures.shape[-1]
+                    watching.enter_context(watching_inputs(self._model, width, self._seen))
+                if self._is_own and self._runner.model.output_device.type == "cpu":
+                    watching.enter_context(HostTensors(self._strays, self._seen))
+                loss = self._model.train_step(batch, self._runner.optimizer)["loss"]
+            loss.backward()
+
+    def _tell(self, error: Exception, probe: Probe) -> None:
+        pictures = some_of(dict.fromkeys(picture_names(probe.batch)))
+        if probe.odds is Odds.SURE:
+            self._faults.crashed(error, f"With {probe.label}: {pictures}.")
+        elif not self._faults.is_known(error):
+            is_likely = probe.odds is Odds.SOME
+            cause = "The pipeline may give one." if is_likely else "This data should give none."
+            found = self._faults.describe(error, f"With {probe.label}. {cause}")
+            found = replace(found, code="needs-boxes", severity="warning" if is_likely else "note")
+            self._seen.setdefault(found.code, replace(found, remedy="Handle the case of no boxes."))
 
     def _require_finite(self, step: Step) -> None:
         if has_loss_scaler(self._runner):  # Random weights can overflow half precision.
@@ -83,10 +110,3 @@ class Health(EngineHook):
                 where="model",
                 remedy="Look for a division by zero, log(0), sqrt(0), or the mean of nothing.",
             )
-
-
-def has_users_code(model: Any) -> bool:
-    """In its modules, or in what they hold, such as assigners and coders."""
-    modules = list(model.modules())
-    held = (value for module in modules for value in vars(module).values())
-    return any(map(is_users, (*modules, *held)))

@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from odet.checks.datasets import require_usable
+from odet.checks.model.parameters import check_parameter_settings
 from odet.checks.model.weights import check_initial_weights
+from odet.checks.own_code import has_users_code
 from odet.checks.resumed import check_resumed
 from odet.checks.settings import check_schedule
 from odet.checks.space import check_run_space
@@ -33,14 +35,14 @@ from odet.rehearsal.data import ASSUMED_STEPS_PER_EPOCH, choose_data
 from odet.rehearsal.data_checks import check_real_data
 from odet.rehearsal.faults import Faults
 from odet.rehearsal.folder import LOG_FILE, debug_workspace, without_leftovers
-from odet.rehearsal.health import Health, has_users_code
+from odet.rehearsal.health import Health
 from odet.rehearsal.limits import limits_of
 from odet.rehearsal.omissions import skip_absent_weights, skip_unfit_hooks, take_resumed_checkpoint
 from odet.rehearsal.overfit import overfit
 from odet.rehearsal.real_data import RealData
 from odet.rehearsal.report import Report
 from odet.rehearsal.runs import Runs
-from odet.rehearsal.scoring import detect_nothing, score_the_truth
+from odet.rehearsal.scoring import score_the_truth, try_own_predictions
 from odet.rehearsal.stages import StageClock
 from odet.rehearsal.tour.plan import Schedule
 from odet.reporting.bars import counting
@@ -151,13 +153,14 @@ class Performance:
     def _run_unbroken(self, runs: Runs) -> None:
         faults, real, runner = self._faults, self._real, self._runner_at_start()
         runner.logger.info("%s\n%s", runner.meta["env_info"], runner.meta["config"])
-        if self._start is None:
-            faults.note(check_initial_weights(self._root, runner.model.module))
-        is_own = has_users_code(runner.model.module)
+        model = runner.model.module
+        faults.note(
+            check_parameter_settings(self._as_written, model, self._loaded.origins.is_users)
+        )
         # A model that steps its own optimizers makes its own backward passes.
-        can_probe = real is not None and self._cfg.get("optimizer_config", {}) is not None
-        probes: Any = real.probes(self._data, is_thorough=is_own) if real and can_probe else ()
-        runner.register_hook(health := Health(runner, iter(probes), faults), "LOWEST")
+        probing = real.probing(self._data) if real and runner.optimizer_hook else None
+        health = Health(runner, probing, faults, at_start=lambda: self._check_weights(model))
+        runner.register_hook(health, "LOWEST")
         tour = runs.unbroken(runner, self._schedule, self._open_checkpoint)
         self._report.rates = sorted(tour.witness.rates.items())
         finds_unused = bool(self._cfg.get("find_unused_parameters"))
@@ -167,11 +170,16 @@ class Performance:
                 self._clock.enter("evaluate")
                 scored = (real.sets if real else self._data).val
                 score_the_truth(scored, tour.witness.result, evaluation, faults)
-                if is_own and not self._options.on_all_ranks:
-                    detect_nothing(runner, evaluation, faults)
+                if has_users_code(model) and not self._options.on_all_ranks:
+                    try_own_predictions(runner, evaluation, faults)
         if any(key.startswith(("data", "validation")) for key in tour.casting.changed):
             self._data = self._small_data()  # For the next runner, as they were.
         self._real = None
+
+    def _check_weights(self, model: Any) -> None:
+        """As the first step finds them: a hook may have replaced what was loaded."""
+        if self._start is None:
+            self._faults.note(check_initial_weights(self._root, model))
 
     def _open_checkpoint(self, file: Path) -> None:
         self._checkpoint = from_main(lambda: self._through_the_folder(file))

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from odet.checks.own_code import is_users, place_of
+from odet.checks.own_code import is_users, names_used_by, place_of
 from odet.engine.hooks import EngineHook
 from odet.findings import Finding, Severity, some_of
 
-_PRECIOUS = re.compile("best|ema|shadow|avg|average", re.IGNORECASE)
+_PRECIOUS = re.compile("best|(^|_)ema|shadow|avg|average|running|moving|queue|bank", re.IGNORECASE)
+_MODULE_REMEDY = "Keep all state in parameters and persistent buffers."
 _HOOK_REMEDY = "Give the hook state_dict() and load_state_dict(state) methods."
 
 
@@ -22,7 +23,7 @@ class StateRecorder(EngineHook):
     def __init__(self, hooks: list[Any]) -> None:
         self._hooks = [hook for hook in hooks if is_users(hook)]
         self.state: dict[str, dict[str, Any]] = {}
-        self.places: dict[str, str] = {}
+        self.places: dict[str, tuple[str, str]] = {}
 
     def before_save(self, runner: Any, path: Path, with_optimizer: bool, is_best: bool) -> None:
         if not is_best:
@@ -37,9 +38,11 @@ class StateRecorder(EngineHook):
             "optimizer": {"its state": _summary(states)},
             "best score": {"best_score": runner.meta.get("hook_msgs", {}).get("best_score")},
         }
-        for hook in self._hooks:
-            self.state[type(hook).__name__] = _sums(vars(hook))
-            self.places[type(hook).__name__] = place_of(hook)
+        for part in (*self._hooks, *filter(is_users, runner.model.modules())):
+            own = {name: vars(part)[name] for name in names_used_by(part) & vars(part).keys()}
+            self.state[type(part).__name__] = _sums(dict(sorted(own.items())))
+            remedy = _MODULE_REMEDY if isinstance(part, nn.Module) else _HOOK_REMEDY
+            self.places[type(part).__name__] = place_of(part), remedy
 
 
 def _sums(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -66,9 +69,9 @@ def compare_states(
         if not (lost := [name for name, value in before.items() if after.get(name) != value]):
             continue
         severity: Severity = "warning"
-        where, remedy = "model", "Keep all state in parameters and persistent buffers."
+        where, remedy = "model", _MODULE_REMEDY
         if part in saved.places:
-            where, remedy = saved.places[part], _HOOK_REMEDY
+            where, remedy = saved.places[part]
             is_precious = any(map(_PRECIOUS.search, (part, *lost)))
             severity = "warning" if is_precious else "note"
         elif part == "optimizer":

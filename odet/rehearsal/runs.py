@@ -1,22 +1,22 @@
 """The runs of a rehearsal: the unbroken one, a proof of doubtful crashes, and a resumed one."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from odet.checks.hooks import check_hooks_called
 from odet.checks.own_code import is_users
 from odet.checks.rates import check_rates
 from odet.config.sections import Section
 from odet.debug.effects import limit
 from odet.engine.checkpoints import Checkpoint
 from odet.engine.runner import Runner
-from odet.findings import Finding, Severity, some_of
+from odet.findings import Finding, Severity
 from odet.flags import on_odps
 from odet.rehearsal.faults import Faults, Identity
 from odet.rehearsal.resuming import StateRecorder, compare_rates, compare_states
 from odet.rehearsal.stages import StageClock
 from odet.rehearsal.suspects import Suspects
+from odet.rehearsal.tour.conduct import Conduct
 from odet.rehearsal.tour.landmarks import numbers_in
 from odet.rehearsal.tour.plan import Plan, Schedule, brief_plan, whole_plan
 from odet.rehearsal.tour.tour import Crash, Tour
@@ -41,9 +41,12 @@ class Runs:
         self._has_own_hooks = any(map(is_users, (runner, *tour.hooks)))
         runner.register_hook(self._state, "LOWEST")
         tour.witness.on_checkpoint = on_checkpoint
+        conduct = Conduct(tour)
         self._clock.enter("train")
         tour.run()
-        self._faults.note(self._judge(tour))
+        self._say_what_was_left_out(tour)
+        rate = self._root.get("optimizer", {}).get("lr") if self._has_own_hooks else None
+        self._faults.note([*check_rates(tour.witness.rates, rate), *conduct.findings()])
         tour.evaluate_if_never()
         self._first = tour.record
         return tour
@@ -58,7 +61,7 @@ class Runs:
     def _meet(self, crash: Crash) -> None:
         self._suspects.meet(crash if self._is_alone else replace(crash, is_certain=True))
 
-    def _judge(self, tour: Tour) -> Iterator[Finding]:
+    def _say_what_was_left_out(self, tour: Tour) -> None:
         schedule, visited = tour.plan.schedule, tour.itinerary.visited
         dry = len(visited) - tour.understudies.real_steps
         left_out = schedule.total_steps - len(visited)
@@ -72,21 +75,6 @@ class Runs:
             )
         if dry:
             self._faults.untested(f"the model at {dry:,} steps that only the hooks saw")
-        rate = self._root.get("optimizer", {}).get("lr") if self._has_own_hooks else None
-        yield from check_rates(tour.witness.rates, rate)
-        if "after_run" in tour.stages_seen:
-            yield from check_hooks_called(tour.hooks, tour.stages_seen)
-        yield from self._check_workers(tour)
-
-    def _check_workers(self, tour: Tour) -> Iterator[Finding]:
-        if changed := sorted(tour.understudies.unseen_by_workers):
-            yield Finding(
-                "stale-workers",
-                "warning",
-                "data.persistent_workers" if tour.runner.by_epoch else "data.workers_per_gpu",
-                f"A hook changes {some_of(changed)}, but the loader's workers keep their copies.",
-                "Change it as an epoch starts, with persistent_workers off; or use no workers.",
-            )
 
     def prove(self, fresh_runner: Callable[[], Runner]) -> None:
         if self._suspects:

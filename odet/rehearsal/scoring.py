@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
 
+from odet.checks.model.predictions import check_predictions
 from odet.checks.model.scoring import can_imitate, check_perfect_score
 from odet.checks.samples.hard import choose_hard
 from odet.compat.subsets import keep_pictures
@@ -14,6 +15,8 @@ from odet.engine.inference import predict
 from odet.findings import Finding
 from odet.rehearsal.faults import Faults
 from odet.rehearsal.shrink import SCORE_THRESHOLDS
+
+_LEAST_PICTURES = 8
 
 
 def score_the_truth(dataset: Any, like: Any, evaluation: Evaluation, faults: Faults) -> None:
@@ -27,11 +30,19 @@ def score_the_truth(dataset: Any, like: Any, evaluation: Evaluation, faults: Fau
 
 def _perfect_scores(dataset: Any, like: Any, evaluation: Evaluation) -> Iterator[Finding]:
     for source in built_sources(dataset):
-        keep_pictures(source, sorted({pick.index for pick in choose_hard(source).picks}))
+        hard = {pick.index for pick in choose_hard(source).picks}
+        keep_pictures(source, sorted(hard.union(range(min(len(source), _LEAST_PICTURES)))))
         yield from check_perfect_score(source, like, evaluation)
 
 
-def detect_nothing(runner: Any, evaluation: Evaluation, faults: Faults) -> None:
+def try_own_predictions(runner: Any, evaluation: Evaluation, faults: Faults) -> None:
+    """For a model with code of the user's."""
+    with faults.tolerated():
+        faults.note(check_predictions(runner.model, evaluation.dataloader.batch_at(0)))
+    _detect_nothing(runner, evaluation, faults)
+
+
+def _detect_nothing(runner: Any, evaluation: Evaluation, faults: Faults) -> None:
     """With thresholds that no score reaches, as in the first epochs of many runs."""
     settings = (getattr(module, "test_cfg", None) for module in runner.model.modules())
     with ExitStack() as undo, faults.tolerated("With a picture in which nothing is detected."):

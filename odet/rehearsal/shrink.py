@@ -6,7 +6,7 @@ from odet.config.sections import Section
 from odet.config.splits import transforms
 from odet.debug.effects import model_settings
 
-SCORE_THRESHOLDS = ("score_thr", "conf_thr")
+SCORE_THRESHOLDS = ("score_thr", "conf_thr", "filter_thr")
 
 _LONG_SIDE = 160
 _STRIDE = 32

@@ -5,13 +5,16 @@ import random
 
 import numpy as np
 import torch
-from mmcv.runner import HOOKS, Hook
+from mmcv.runner import HOOKS, Hook, OptimizerHook
 from mmdet.datasets import DATASETS, PIPELINES, CocoDataset
 from mmdet.models import DETECTORS, FasterRCNN
 
 
 def run(code, **names):
-    exec(code, {"np": np, "torch": torch, "random": random, "os": os} | names)
+    exec(
+        compile(code, __file__, "exec"),
+        {"np": np, "torch": torch, "random": random, "os": os} | names,
+    )
 
 
 @HOOKS.register_module()
@@ -31,6 +34,34 @@ class FailsAtANumberInItsCode(Hook):
     def after_train_iter(self, runner):
         if runner.iter == 3217:
             runner.model.module.head.eval()
+
+
+@HOOKS.register_module()
+class Optimises(OptimizerHook):
+    def __init__(self, code, **settings):
+        super().__init__(**settings)
+        self.code = code
+
+    def after_train_iter(self, runner):
+        run(self.code, loss=runner.outputs["loss"], optimizer=runner.optimizer)
+
+
+@HOOKS.register_module()
+class AveragesTheLoss(Hook):
+    def __init__(self):
+        self.ema = 0.0
+
+    def after_train_iter(self, runner):
+        self.ema += (runner.outputs["loss"].item() - self.ema) / 10
+
+
+@HOOKS.register_module()
+class StartsLate(Hook):
+    def __init__(self, start_epoch):
+        self.start_epoch = start_epoch
+
+    def before_train_epoch(self, runner):
+        runner.model.module.is_late = runner.epoch >= self.start_epoch
 
 
 @HOOKS.register_module()
@@ -69,7 +100,7 @@ class Scripted(FasterRCNN):
 
     def simple_test(self, *args, **kwargs):
         results = super().simple_test(*args, **kwargs)
-        run(self.tested, self=self, results=results)
+        run(self.tested, self=self, results=results, rescale=kwargs.get("rescale"))
         return results
 
 

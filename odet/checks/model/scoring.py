@@ -8,6 +8,7 @@ import numpy as np
 from mmdet.utils import get_root_logger
 from pycocotools import mask as mask_codec
 
+from odet.config.sections import Section
 from odet.engine.evaluation import Evaluation, numeric_scores
 from odet.engine.quiet import prints_logged
 from odet.findings import Finding
@@ -15,6 +16,24 @@ from odet.findings import Finding
 # Average precision or recall over all sizes of object.
 _OVERALL = re.compile(r"(\w+_)?(m?AP(_?\d\d)?|AR@\d+)")
 _NEARLY = 0.9  # Scoring may count a few boxes that `get_ann_info` leaves out.
+
+
+def check_detection_limit(root: Section, box_counts: list[int]) -> Iterator[Finding]:
+    """`box_counts` are those of validation pictures."""
+    for section in (
+        part for owner in (root, *root.sections("model")) for part in owner.walk("test_cfg")
+    ):
+        most = section.get("max_per_img")
+        if most and most > 0 and sum(box_counts):
+            share = sum(min(count, most) for count in box_counts) / sum(box_counts)
+            if share < _NEARLY:
+                message = (
+                    f"With {most} detections a picture, {share:.0%} of the boxes can be found."
+                )
+                remedy = f"Raise it: a validation picture has {max(box_counts)}."
+                yield Finding(
+                    "imperfect-score", "warning", section.key_of("max_per_img"), message, remedy
+                )
 
 
 def can_imitate(result: Any) -> bool:

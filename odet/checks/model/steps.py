@@ -24,6 +24,8 @@ class Step:
     is_possible: bool = True
     """Whether the real run can meet such a batch."""
     terms: dict[str, Term] = field(default_factory=dict)
+    flat: list[str] = field(default_factory=list)
+    """Terms that have a value and a graph, but whose gradient is 0 for every parameter."""
     gradients: Counter[str] = field(default_factory=Counter)
     """How often each parameter got one."""
     trainable: frozenset[str] = frozenset()
@@ -34,11 +36,15 @@ class Step:
 
 
 @contextmanager
-def recorded(model: nn.Module, step: Step) -> Iterator[None]:
+def recorded(model: nn.Module, step: Step, *, tries_each_term: bool = False) -> Iterator[None]:
     """Fill in `step` from the forward and backward pass inside."""
     trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
     step.trainable = frozenset(trainable)
-    handles = [model.register_forward_hook(lambda _, __, losses: _note_terms(losses, step))]
+    handles = [
+        model.register_forward_hook(
+            lambda _, __, losses: _note_terms(losses, step, tries_each_term)
+        )
+    ]
     handles += [
         parameter.register_post_accumulate_grad_hook(partial(_count, step, name))
         for name, parameter in trainable.items()
@@ -54,23 +60,33 @@ def _count(step: Step, name: str, parameter: torch.Tensor) -> None:
     step.gradients[name] += 1
 
 
-def _note_terms(losses: Any, step: Step) -> None:
+def _note_terms(losses: Any, step: Step, tries_each: bool) -> None:
     if not isinstance(losses, Mapping):
         return
-    roots = []
+    roots, sums = [], {}
     for name, value in losses.items():
         listed = value if isinstance(value, list) else [value]
         parts = [part for part in listed if isinstance(part, torch.Tensor)]
         total = sum(float(part.detach().float().mean()) for part in parts)
         step.terms[name] = Term(total, any(part.requires_grad for part in parts))
-        roots += [part.grad_fn for part in parts if "loss" in name]
-    for node in _graph(roots):
+        if "loss" in name and step.terms[name].has_gradient:
+            roots += [part.grad_fn for part in parts]
+            sums[name] = sum(part.mean() for part in parts)
+    for node in graph_of(roots):
         step.is_recomputed |= "CheckpointFunction" in node.name()
         if isinstance(leaf := getattr(node, "variable", None), nn.Parameter):
             step.leaves.append(leaf)
+    if tries_each and step.leaves and not step.is_recomputed:
+        step.flat = [name for name, term in sums.items() if _is_flat(term, step.leaves)]
 
 
-def _graph(roots: list[Any]) -> Iterator[Any]:
+def _is_flat(term: Any, leaves: list[torch.Tensor]) -> bool:
+    gradients = torch.autograd.grad(term, leaves, retain_graph=True, allow_unused=True)
+    return bool(term != 0) and not any(one is not None and one.any() for one in gradients)
+
+
+def graph_of(roots: list[Any]) -> Iterator[Any]:
+    """The nodes of autograd's graph, from some `grad_fn`s back."""
     seen, waiting = set(), list(roots)
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:

@@ -28,7 +28,8 @@ class Pick:
 @dataclass(frozen=True)
 class Choice:
     picks: list[Pick]
-    pictures_seen: int
+    box_counts: list[int]
+    """Of each picture that was seen."""
     is_complete: bool
 
 
@@ -81,7 +82,7 @@ def choose_hard(dataset: Any) -> Choice:
         reasons.setdefault(index, []).append(mode)
     picks = [Pick(index, ", ".join(texts)) for index, texts in reasons.items()]
     picks += _cover_classes(pictures, set(reasons))
-    return Choice(picks or [Pick(order[0], "any")], len(pictures), is_complete)
+    return Choice(picks or [Pick(order[0], "any")], [p.boxes for p in pictures], is_complete)
 
 
 def _traits(source: Any, inner: int, index: int) -> _Traits:

@@ -71,6 +71,21 @@ def _mask_size(view: View, classes: int) -> str | None:
     return f"masks of {masks.width}x{masks.height} for a picture of {width}x{height}"
 
 
+def _mask_place(view: View, classes: int) -> str | None:
+    if view.masks is None or not 0 < len(view.masks) == len(view.corners):
+        return None
+    largest = int((view.corners[:, 2:] - view.corners[:, :2]).prod(axis=1).argmax())
+    box, (outline,) = view.corners[largest], view.masks[largest].get_bboxes()
+    # A crop may leave little of a mask, but all of that lies within its box.
+    margin = 0.1 * (box[2:] - box[:2]).max() + 2
+    if (
+        not outline.any()
+        or ((outline[:2] > box[:2] - margin) & (outline[2:] < box[2:] + margin)).all()
+    ):
+        return None
+    return f"a mask at {outline.astype(int).tolist()} for the box {box.astype(int).tolist()}"
+
+
 def _shown_size(view: View) -> tuple[int, ...]:
     return tuple(view.facts.get("img_shape", ()))[:2]
 
@@ -109,6 +124,7 @@ RULES = (
     Rule(_double_precision, "error", "Convert them with .astype(np.float32)."),
     Rule(_mask_size, "error", "Change gt_masks as the picture is changed."),
     Rule(_box_place, "warning", "Clip the boxes, and drop the empty with their labels.", False),
+    Rule(_mask_place, "warning", "Move gt_masks as the boxes are moved.", False),
     Rule(_picture_size, "warning", "Set img_shape: anchors and clipping go by it.", False),
     Rule(_blank, "warning", "Look for fractions that are cast to whole numbers.", False),
 )

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from odet.checks.samples import marker
+from odet.checks.samples.experiments import effect_on_pixels, flaws_of
 from odet.checks.samples.hard import Pick
 from odet.checks.samples.layers import locate, picture_file
 from odet.checks.samples.rules import breaches
@@ -24,7 +24,6 @@ from odet.findings import Finding, OdetError, Severity
 _MOST_DRAWS = 300
 _CALLS_ALONE = 1000
 _STEERED_CALLS = 64
-_MARKED_CALLS = 32
 _STOCK_SHARE = 0.2
 """Of the time. MMDetection's own transforms have no rare branches."""
 
@@ -45,7 +44,9 @@ class Trial:
         self.samples: list[tuple[Pick, Any]] = []
         """What became of the first few hard pictures."""
         self.draws = 0
-        self.gives_empty_samples = False
+        self.effects: dict[Watched, str | None] = {}
+        """Of the user's transforms on the pixels."""
+        self.gives_empty_samples = self.may_give_empty_samples = False
 
     @property
     def findings(self) -> list[Finding]:
@@ -67,6 +68,7 @@ class Trial:
                 self._judge_losses(transforms)
             for transform in own:
                 self._vary(transform, time.monotonic() + seconds / len(own))
+                self._experiment(transform)
 
     def _indexes(self, picks: list[Pick]) -> Iterator[int]:
         """The hard pictures again, in turn with all others."""
@@ -117,8 +119,6 @@ class Trial:
         for trial, (journey, sample) in inputs:
             if trial >= _STEERED_CALLS // 2 and time.monotonic() > deadline:
                 return
-            if trial < _MARKED_CALLS:
-                self._follow_marker(watched, sample, trial)
             given = deepcopy(sample)
             if trial < _STEERED_CALLS:
                 steer(trial // len(watched.inputs))  # So each steering meets each input.
@@ -137,28 +137,28 @@ class Trial:
                 self._draw(journey.index, journey.seed)
                 watched.next_outputs = []
 
-    def _follow_marker(self, watched: Watched, sample: Any, trial: int) -> None:
-        if (painted := marker.marked(sample)) is None:
-            return
-        given = deepcopy(painted)
-        steer(trial)
-        try:
-            result = watched.transform(given)
-        except Exception:
-            return  # It may rightly refuse such a picture.
-        if text := marker.misplacement(View.of(painted), View.of(result)):
-            remedy = "Move the boxes as the picture is moved. In testing, update scale_factor."
-            self._add(watched, "warning", f"hands on {text}", remedy)
+    def _experiment(self, watched: Watched) -> None:
+        for _, sample in watched.inputs[:1]:
+            self.effects[watched] = effect_on_pixels(watched.transform, sample)
+            for fault, remedy in flaws_of(watched.transform, sample):
+                self._add(watched, "warning", fault, remedy)
 
     def _judge_losses(self, transforms: list[Watched]) -> None:
         for watched in transforms:
             calls, rejections = watched.counts["calls"], watched.counts["rejections"]
             given, kept = watched.counts["boxes_in"], watched.counts["boxes_out"]
+            self.gives_empty_samples |= getattr(watched.transform, "allow_negative_crop", False)
+            # A stock transform that must keep a box says so by rejecting, or tries again.
+            has_rule = rejections or hasattr(watched.transform, "min_ious")
+            self.may_give_empty_samples |= kept < given and not has_rule
+            least_kept = 0.1 if watched.counts["new_pictures"] else 0.6  # A crop, or a filter.
             if calls >= 10 and rejections > 0.8 * calls:
                 remedy = "Return the sample at its end, or loosen its condition."
                 self._add(watched, "warning", f"rejects {rejections} of {calls} samples", remedy)
-            elif given >= 20 and kept < 0.1 * given:
-                remedy = "Loosen its condition."
+            elif given >= 20 and kept < least_kept * given:
+                remedy = (
+                    "Loosen its condition: an object that loses its box is learnt as background."
+                )
                 self._add(watched, "warning", f"keeps {kept} of {given} boxes", remedy)
 
     def _add(self, culprit: Watched, severity: Severity, fault: str, remedy: str) -> None:

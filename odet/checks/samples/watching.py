@@ -64,10 +64,12 @@ class Watched:
             raise
         self.counts.update(calls=1, rejections=result is None)
         if result is None:
+            self.counts.update(boxes_in=len(boxes))
             return None
         after = View.of(result)
         if after.boxes is not None:
             self.counts.update(boxes_in=len(boxes), boxes_out=len(after.corners))
+            self.counts.update(new_pictures=after.pixels is not before.pixels)
         for rule, text in breaches(after, self._log.classes).items():
             is_judged = self.is_users or rule.binds_stock
             if rule not in was_broken and is_judged and not self._holds(journey.culprits.get(rule)):

@@ -13,6 +13,7 @@ from odet.checks.settings.schedule import check_rate_schedule
 from odet.checks.settings.scoring import check_scored_pipelines
 from odet.checks.settings.stale import check_stale_variables
 from odet.checks.settings.timeline import check_timeline
+from odet.checks.settings.values import check_values
 from odet.checks.settings.variables import check_variables
 from odet.checks.settings.vocabulary import check_vocabulary
 from odet.config.load import Loaded
@@ -35,6 +36,7 @@ def check_settings(loaded: Loaded, world_size: int | None) -> list[Finding]:
         *stale,
         *_not_yet_reported(unread, [*loaded.findings, *stale]),
         *_run(partial(check, root, None) for check in _OF_TIME),
+        *_run([partial(check_values, root)]),
         *_run([partial(check_rate, root, origins.zoo_values, world_size)]),
         *_run(partial(check, root) for check in _OF_PIPELINES),
     ]

@@ -24,7 +24,7 @@ def numbers_in(components: Iterable[Any]) -> set[float]:
 
 def _constants(function: Any) -> Iterator[Any]:
     function = inspect.unwrap(function)
-    codes = [function.__code__]
+    codes = [function.__code__] if inspect.isfunction(function) else []
     for code in codes:
         codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
         yield from code.co_consts

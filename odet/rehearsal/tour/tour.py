@@ -1,7 +1,7 @@
 """One pass of one runner along a plan. A hook that crashes does not end it."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -58,6 +58,7 @@ class Tour:
         self.hooks = list(runner.hooks)
         """Those that the config gave it."""
         self.stages_seen: set[str] = set()
+        self.around_users_hook: Callable[[Hook], AbstractContextManager[object]] = nullcontext
         self.script: Script = after.script if after else Script()
         done: set[Work] = after.done if after else set()
         self.itinerary, self.casting = Itinerary(plan), Casting(runner, plan, done)
@@ -96,7 +97,8 @@ class Tour:
         if is_idle and isinstance(hook, OptimizerHook) and not is_users(hook):
             return  # So the last real gradients stay, for hooks that read them.
         try:
-            getattr(hook, stage)(runner)
+            with self.around_users_hook(hook) if is_users(hook) else nullcontext():
+                getattr(hook, stage)(runner)
         except SystemExit:  # Some hooks stop a run early in this way.
             raise Curtain from None
         except Exception as error:
