@@ -209,7 +209,7 @@ FAULTS = {
     "loss only with boxes": (
         model(trained="if len(boxes[0]): losses['loss_more'] = losses['loss_cls'] * 2"),
         "warning unsteady-loss",
-        "loss_more is missing for a batch with no boxes",
+        "loss_more is missing for a picture with no boxes",
     ),
     "recomputing with find_unused_parameters": (
         "find_unused_parameters = True\nmodel = dict(backbone=dict(with_cp=True))",
@@ -573,7 +573,8 @@ def test_how_much_of_a_checkpoint_loads(alarms, weights):
     found = alarms("load_from = 'other.pth'")["warning partial-weights"]
     assert "fills 0.0%" in found
     assert "prefix 'student.'" in found
-    init = "model = dict(backbone=dict(init_cfg=dict(_delete_=True, type='Pretrained', checkpoint='done/epoch_3.pth'{})))"
+    init = "dict(_delete_=True, type='Pretrained', checkpoint='done/epoch_3.pth'{})"
+    init = f"model = dict(backbone=dict(init_cfg={init}))"
     assert "prefix 'backbone.'" in alarms(init.format(""))["warning partial-weights"]
     assert alarms(init.format(", prefix='backbone.'")) == {}
 
