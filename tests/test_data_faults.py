@@ -293,7 +293,8 @@ def test_one_stage_of_a_cascade_left_at_80(check):
     findings = check(
         zoo, "--cfg-options", "data.train.classes=[a,b]", *(f"{s}=2" for s in stages[:2])
     )
-    assert findings["error class-count"].startswith(stages[2])
+    assert stages[2] in findings["error class-count"]
+    assert stages[0] not in findings["error class-count"]
 
 
 def test_one_class_without_its_comma(cli, train):

@@ -107,7 +107,7 @@ def unpack(archive, folder):
     return folder
 
 
-CODE = {"tiny.py", "tiny_yolox.py", "user_code.py"}
+CODE = {file.name for file in (Path(__file__).parent / "project").glob("*.py")}
 
 
 def test_the_flags_are_these_few_and_trains(cli):

@@ -517,6 +517,20 @@ def test_a_late_freeze_is_a_fault_on_several_devices_only(alarms, devices, expec
     assert set(alarms(SOUND["late hook"], world_size=devices)) == set(expected)
 
 
+def test_a_loss_that_is_switched_off_late_is_refused_on_several_devices(alarms):
+    settings = hook(before_train_epoch="model.is_late = runner.epoch == 2")
+    settings += model(trained="if self.is_late: losses['loss_bbox'] = img.new_zeros(())")
+    assert "fc_reg gets no gradient" in alarms(settings, world_size=2)["error refused-by-ddp"]
+
+
+def test_a_batch_that_shrinking_left_without_boxes_is_not_blamed_on_the_model(rehearse):
+    """YOLOX then gives its box layers no gradient."""
+    late = "affine = runner.data_loader.dataset.pipeline[1]; "
+    late += "affine.min_bbox_size, affine.skip_filter = 999, runner.epoch != 1"
+    report = rehearse(variant(OWN + hook(before_train_epoch=late), base="tiny_yolox.py"))
+    assert "refused-by-ddp" not in str(report["findings"])
+
+
 def test_a_finding_can_be_silenced_but_a_crash_cannot(rehearse):
     settings = OWN + FAULTS["unused layer"][0] + "ignore_findings = ['unused-parameter', 'crash']\n"
     report = rehearse(variant(settings))

@@ -32,9 +32,11 @@ _NO_CHECKPOINTS = Finding(
 )
 
 
-def check_config(loaded: Loaded, run_folder: Path, options: Options, faults: Faults) -> None:
-    """Raises if nothing further can be built."""
-    cfg, root = loaded.cfg, Section.of(loaded.cfg)
+def check_config(
+    loaded: Loaded, root: Section, run_folder: Path, options: Options, faults: Faults
+) -> None:
+    """`root` records what changes. Raises if nothing further can be built."""
+    cfg = loaded.cfg
     faults.note([*loaded.findings, *check_settings(loaded, options.world_size)])
     require_trainable(root, used_splits(cfg))
     require_class_lists(root, used_splits(cfg))

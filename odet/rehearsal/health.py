@@ -54,12 +54,19 @@ class Health(EngineHook):
     def findings(self, world_size: int | None, *, finds_unused: bool) -> Iterator[Finding]:
         self._recording.close()
         yield from self._seen.values()
+        for step in self._taken:
+            step.is_possible = not self._is_starved(step)
         if steps := [step for step in self._probed + self._taken if step.gradients]:
             # Later, a hook may have changed the terms, for all ranks alike.
             alike = [step for step in self._probed + self._taken[:1] if step.terms]
             yield from check_losses([step for step in steps if step.terms], alike, world_size)
             yield from check_gradients(steps, Wrapping(world_size, finds_unused, self._as_built))
             yield from check_optimised(steps, self._model, self._runner.optimizers.values())
+
+    def _is_starved(self, step: Step) -> bool:
+        """Shrunk, a batch may have nothing to learn from. A user's term may be 0 by design."""
+        has_zero = any(term.value == 0 for name, term in step.terms.items() if "loss" in name)
+        return not step.has_boxes or (has_zero and not self._is_own)
 
     def _try(self, probe: Probe) -> None:
         step, snapshot = Step(probe.label, probe.odds is Odds.SURE), Snapshot(self._model)

@@ -81,7 +81,7 @@ class Performance:
             ending_together(cfg),
         ):
             try:
-                check_config(self._loaded, run_folder, self._options, self._faults)
+                check_config(self._loaded, self._root, run_folder, self._options, self._faults)
                 self._clock.enter("data")
                 with self._faults.tolerated():
                     check_real_data(cfg, folder, self._faults)

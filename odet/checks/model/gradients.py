@@ -61,8 +61,11 @@ def check_gradients(steps: list[Step], wrapping: Wrapping) -> Iterator[Finding]:
 
 def _check_idle(steps: list[Step], wrapping: Wrapping, never: frozenset[str]) -> Iterator[Finding]:
     severity, devices = on_several_devices(wrapping.world_size)
-    for step in (step for step in steps if step.is_possible):
-        if idle := wrapping.trainable - never - step.gradients.keys():
+    for step in steps:
+        idle = wrapping.trainable - never - step.gradients.keys()
+        if not step.is_possible:
+            idle -= step.trainable  # Only freezing holds for any batch.
+        if idle:
             is_frozen = idle.isdisjoint(step.trainable)  # On purpose, then.
             yield Finding(
                 "refused-by-ddp",

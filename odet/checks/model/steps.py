@@ -23,6 +23,7 @@ class Step:
     """Such as "a batch with no boxes"."""
     is_possible: bool = True
     """Whether the real run can meet such a batch."""
+    has_boxes: bool = True
     terms: dict[str, Term] = field(default_factory=dict)
     flat: list[str] = field(default_factory=list)
     """Terms that have a value and a graph, but whose gradient is 0 for every parameter."""
@@ -40,11 +41,13 @@ def recorded(model: nn.Module, step: Step, *, tries_each_term: bool = False) -> 
     """Fill in `step` from the forward and backward pass inside."""
     trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
     step.trainable = frozenset(trainable)
-    handles = [
-        model.register_forward_hook(
-            lambda _, __, losses: _note_terms(losses, step, tries_each_term)
-        )
-    ]
+
+    def note(_: nn.Module, __: Any, batch: dict[str, Any], losses: Any) -> None:
+        if isinstance(boxes := batch.get("gt_bboxes"), list):
+            step.has_boxes = any(map(len, boxes))
+        _note_terms(losses, step, tries_each_term)
+
+    handles = [model.register_forward_hook(note, with_kwargs=True)]
     handles += [
         parameter.register_post_accumulate_grad_hook(partial(_count, step, name))
         for name, parameter in trainable.items()

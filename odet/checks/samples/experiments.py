@@ -44,7 +44,9 @@ def effect_on_pixels(transform: Transform, sample: Any) -> Literal["random", "st
         return "random"
     if np.shape(results[0]) != given.shape:
         return None
-    before, after = (np.atleast_3d(one).mean(axis=(0, 1), dtype=float) for one in (given, results[0]))
+    before, after = (
+        np.atleast_3d(one).mean(axis=(0, 1), dtype=float) for one in (given, results[0])
+    )
     return None if np.allclose(before, after, rtol=0.01, atol=0.01) else "steady"
 
 
