@@ -13,6 +13,7 @@ ZOO = [
     "mmdet::mask_rcnn/mask_rcnn_r50_fpn_1x_coco.py",
     "mmdet::retinanet/retinanet_r50_fpn_1x_coco.py",
     "mmdet::yolox/yolox_tiny_8x8_300e_coco.py",
+    "mmdet::tridentnet/tridentnet_r50_caffe_1x_coco.py",  # Wild without its weights.
 ]
 WRAPPED = """
 source = dict(type="CocoDataset", classes=("cat", "dog", "owl"), ann_file="data/train.json",

@@ -45,6 +45,11 @@ def transform(code, split="train", at=4, **more):
     )
 
 
+def in_both(for_training, for_validation):
+    validation = transform(for_validation, "val", at=1).replace("data = dict(", "data.update(")
+    return transform(for_training) + validation
+
+
 @pytest.fixture
 def alarms(rehearse):
     """Errors and warnings, as text by severity and code."""
@@ -433,6 +438,26 @@ FAULTS = {
         "warning bad-sample",
         "Alters keeps",
     ),
+    "collective on rank 0": (
+        "custom_hooks = [dict(type='SumsOnRank0')]",
+        "warning lone-collective",
+        "dist.all_reduce",
+    ),
+    "collective after the other ranks have left": (
+        "custom_hooks = [dict(type='WaitsOnRank0')]",
+        "warning lone-collective",
+        "dist.barrier",
+    ),
+    "tensor in the log": (
+        hook(after_train_iter="runner.log_buffer.output['norm'] = torch.ones(())"),
+        "error crash",
+        "cannot hold norm",
+    ),
+    "one transform with other settings in validation": (
+        in_both("s['img'] = s['img'] // 2", "s['img'] = s['img'] // 3"),
+        "warning pipeline-mismatch",
+        "One colour becomes",
+    ),
     "the worst kept as the best": (
         "evaluation = dict(save_best='bbox_mAP', rule='less')",
         "warning imperfect-score",
@@ -472,6 +497,13 @@ SOUND = {
     "iterations with a hook": ITERATION_BASED + hook(after_train_iter="runner.outputs['loss']"),
     "flip with the boxes": transform(FLIP),
     "inverted colours": transform("if random.random() < 0.5: s['img'] = 255 - s['img']"),
+    "colours turned by two means": transform("s['img'] = s['img'][..., ::-1].copy()")
+    + "data['train']['pipeline'][5]['to_rgb'] = False",
+    "ranks that take turns": "custom_hooks = [dict(type='TakesTurns')]",
+    "loss that is small at first": model(
+        trained="losses = losses.update({k: v if k == 'loss_cls' else [x / 1e5 for x in v] "
+        "if type(v) is list else v / 1e5 for k, v in losses.items()})"
+    ),
     "tensor that is moved": model(
         trained="losses['loss_cls'] = losses['loss_cls'] + torch.zeros(1).to(img.device)"
     ),

@@ -15,7 +15,7 @@ from odet.config.components import parameter_names
 from odet.config.sections import Section, flatten
 from odet.config.splits import sources
 from odet.data.loading_errors import PICTURE_NOTE, picture_in
-from odet.findings import Finding, OdetError, did_you_mean
+from odet.findings import Finding, OdetError, did_you_mean, some_of
 
 _UNREGISTERED = re.compile(
     r"(?P<name>[\w.]+) is not (?:registered )?in the (?P<registry>.+?) registry"
@@ -24,6 +24,7 @@ _UNREGISTERED = re.compile(
 _UNEXPECTED_ARGUMENT = re.compile(r"(\w+)\.\w+\(\) got an unexpected keyword argument '(\w+)'")
 _POLICY_HOOK = re.compile(r"(\w+)((?:Lr|Momentum)UpdaterHook)")
 _UNUSABLE_METRIC = re.compile(r"'(metric \S+ is not supported|\w+ is not in results)'")
+_UNLOGGABLE = re.compile(r"(<class .+>) is unsupported for json dump")
 _NO_SUCH_FILE = re.compile(r"No such file or directory: '(.+)'")
 _MESSAGE_LINES = 6
 
@@ -38,6 +39,7 @@ def diagnose(error: BaseException, cfg: Any = None) -> Finding:
         or _unknown_argument(cause, root)
         or _unreadable_annotations(cause, root)
         or _unknown_metric(cause)
+        or _unloggable_value(cause)
         or _missing_file(cause, root)
         or _crash(error)
     )
@@ -129,6 +131,23 @@ def _unknown_metric(error: BaseException) -> Finding | None:
         return None
     remedy = "COCO data takes bbox, segm (with a mask head) or proposal; VOC data, mAP or recall."
     return Finding("unknown-metric", "error", "evaluation.metric", f"{error.args[0]}.", remedy)
+
+
+def _unloggable_value(error: BaseException) -> Finding | None:
+    """MMCV's logger says only the type of what it cannot write."""
+    match = _UNLOGGABLE.fullmatch(str(error))
+    frames = (frame.f_locals for frame, _ in traceback.walk_tb(error.__traceback__))
+    logged = next((names["log_dict"] for names in frames if "log_dict" in names), None)
+    if match is None or logged is None:
+        return None
+    names = [name for name, value in logged.items() if str(type(value)) == match[1]] or list(logged)
+    return Finding(
+        "crash",
+        "error",
+        "log_config",
+        f"The log cannot hold {some_of(names)}, of {match[1].strip('<>')}.",
+        "Give a plain number, where evaluate() returns it or a hook puts it into log_buffer.",
+    )
 
 
 def _missing_file(error: BaseException, root: Section) -> Finding | None:

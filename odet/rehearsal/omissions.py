@@ -27,10 +27,11 @@ def take_resumed_checkpoint(root: Section, faults: Faults) -> Checkpoint | None:
     return saved
 
 
-def skip_absent_weights(root: Section, faults: Faults) -> None:
-    """Open each checkpoint that the config names, and take out those that are not here."""
+def skip_absent_weights(root: Section, faults: Faults) -> bool:
+    """Open each checkpoint that is named, and take out those that are not here. True if all are."""
     if root.get("load_from"):
         root.set("load_from", find_checkpoint(root.get("load_from")))
+    changes_before = len(root.changes)
     if root.get("load_from") and not _is_here(root.get("load_from"), "load_from", faults):
         root.drop("load_from")
 
@@ -51,6 +52,7 @@ def skip_absent_weights(root: Section, faults: Faults) -> None:
                 name and isinstance(name, str) and not _is_here(name, part.key_of(setting), faults)
             ):
                 part.set(setting, None)
+    return len(root.changes) == changes_before
 
 
 def _drop_initialiser(part: Section, init: Section) -> None:

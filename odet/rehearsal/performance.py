@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+from odet.checks.collectives import check_collectives
 from odet.checks.datasets import require_usable
 from odet.checks.model.parameters import check_parameter_settings
 from odet.checks.model.weights import check_initial_weights
@@ -23,7 +24,7 @@ from odet.debug.confine import confine_outputs
 from odet.debug.effects import apply_flags, limit, set_debug_defaults
 from odet.engine.build import build_runner
 from odet.engine.checkpoints import Checkpoint, load_all_weights
-from odet.engine.datasets import Datasets, build_datasets, used_splits
+from odet.engine.datasets import Datasets, build_datasets, built_sources, used_splits
 from odet.engine.evaluation import Evaluation
 from odet.engine.loader import build_loader
 from odet.engine.runner import Runner
@@ -39,6 +40,7 @@ from odet.rehearsal.health import Health
 from odet.rehearsal.limits import limits_of
 from odet.rehearsal.omissions import skip_absent_weights, skip_unfit_hooks, take_resumed_checkpoint
 from odet.rehearsal.overfit import overfit
+from odet.rehearsal.random_weights import fit_frozen_norms
 from odet.rehearsal.real_data import RealData
 from odet.rehearsal.report import Report
 from odet.rehearsal.runs import Runs
@@ -126,7 +128,7 @@ class Performance:
         self._start = take_resumed_checkpoint(root, self._faults)
         if self._start is not None:
             self._faults.note(check_resumed(self._start, self._as_written))
-        skip_absent_weights(root, self._faults)
+        self._has_all_weights = skip_absent_weights(root, self._faults)
         for line in limits_of(root, self._device, self._options):
             self._faults.untested(line)
 
@@ -157,6 +159,8 @@ class Performance:
         faults.note(
             check_parameter_settings(self._as_written, model, self._loaded.origins.is_users)
         )
+        parts = (runner, *runner.hooks, *model.modules(), *built_sources(self._data.val))
+        faults.note(check_collectives(parts, self._options.world_size))
         # A model that steps its own optimizers makes its own backward passes.
         probing = real.probing(self._data) if real and runner.optimizer_hook else None
         health = Health(runner, probing, faults, at_start=lambda: self._check_weights(model))
@@ -206,6 +210,8 @@ class Performance:
     def _runner(self) -> Runner:
         gc.collect()  # The last runner, or two models would be in memory at once.
         runner = build_runner(self._cfg, self._data, self._device, self._workspace.twin)
+        if not self._has_all_weights:
+            fit_frozen_norms(runner.model)
         runner.timestamp = Path(LOG_FILE).stem
         runner.train_loader.steps_per_epoch = self._schedule.steps_per_epoch
         runner.guard.saves_replay = False

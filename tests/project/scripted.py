@@ -5,7 +5,8 @@ import random
 
 import numpy as np
 import torch
-from mmcv.runner import HOOKS, Hook, OptimizerHook
+import torch.distributed as dist
+from mmcv.runner import HOOKS, Hook, OptimizerHook, master_only
 from mmdet.datasets import DATASETS, PIPELINES, CocoDataset
 from mmdet.models import DETECTORS, FasterRCNN
 
@@ -62,6 +63,37 @@ class StartsLate(Hook):
 
     def before_train_epoch(self, runner):
         runner.model.module.is_late = runner.epoch >= self.start_epoch
+
+
+@HOOKS.register_module()
+class SumsOnRank0(Hook):
+    @master_only
+    def after_train_epoch(self, runner):
+        if dist.is_initialized():
+            dist.all_reduce(torch.ones(1))
+
+
+@HOOKS.register_module()
+class WaitsOnRank0(Hook):
+    def after_train_epoch(self, runner):
+        if runner.rank != 0:
+            return
+        self.wait()
+
+    def wait(self):
+        if dist.is_initialized():
+            dist.barrier()
+
+
+@HOOKS.register_module()
+class TakesTurns(Hook):
+    def after_train_epoch(self, runner):
+        if dist.is_initialized():
+            if runner.rank != 0:
+                dist.barrier()
+            runner.logger.info("Rank 0 goes first.")
+            if runner.rank == 0:
+                dist.barrier()
 
 
 @HOOKS.register_module()

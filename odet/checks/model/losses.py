@@ -8,6 +8,7 @@ from odet.checks.model.steps import Step
 from odet.findings import Finding, Severity, some_of
 
 _DROWNING = 200
+_LARGE = 50  # Below it, the other terms are only small at first.
 
 
 def on_several_devices(world_size: int | None) -> tuple[Severity, str]:
@@ -64,7 +65,7 @@ def _check_sizes(values: dict[str, list[float]]) -> Iterator[Finding]:
         if max(values[name]) <= 0 > size:
             message = f"{name} is below 0 in every batch: about {size:.3g}."
             yield Finding("odd-loss", "warning", "model", message, "Check its sign.")
-        elif size > _DROWNING * rest > 0:
+        elif size > _LARGE and size > _DROWNING * rest > 0:
             message = f"{name} is about {size:.3g}, and drowns the others, of {rest:.3g} at most."
             remedy = "Divide it by the number of its samples, or lower its weight."
             yield Finding("odd-loss", "warning", "model", message, remedy)

@@ -2,31 +2,55 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from odet.checks.samples.trial import Trial
 from odet.checks.samples.view import View
 from odet.findings import Finding
 
 _PIXEL_RATIO = 8
+_PAINT = (50, 120, 210)
+_TOLERANCE = 0.05
+"""Of the largest channel."""
 
 
 def compare_pipelines(train: Trial, val: Trial) -> Iterator[Finding]:
-    remedy = "Prepare pictures alike in both."
     one, other = _reach(train), _reach(val)
     if min(one, other) > 0 and max(one / other, other / one) > _PIXEL_RATIO:
-        message = f"Pixels reach {one:.3g} in training, but {other:.3g} in validation."
-        yield Finding("pipeline-mismatch", "warning", "data.val.pipeline", message, remedy)
+        yield _mismatch(f"Pixels reach {one:.3g} in training, but {other:.3g} in validation.")
+    elif train.effects or val.effects:
+        yield from _compare_colours(train, val)
+    for watched, effect in val.effects.items():
+        if effect == "random":
+            message = f"{watched.name} is random, so scores would be too."
+            yield Finding("random-scoring", "warning", watched.key, message, "Take it out.")
+
+
+def _compare_colours(train: Trial, val: Trial) -> Iterator[Finding]:
+    trained, scored = train.colours_for(_PAINT), val.colours_for(_PAINT)
+    is_comparable = trained.size and trained.shape[1:] == scored.shape[1:]
+    if is_comparable and any(_is_near(colour, scored[0]) for colour in trained):
         return
-    for trial, counterpart, lacking in ((train, val, "validation"), (val, train, "training")):
-        there = {watched.name for watched in counterpart.effects}
-        for watched, effect in trial.effects.items():
-            if effect == "steady" and watched.name not in there:
-                message = f"{watched.name} changes every picture's colours, but not in {lacking}."
-                yield Finding("pipeline-mismatch", "warning", watched.key, message, remedy)
-            elif effect == "random" and trial is val:
-                message = f"{watched.name} is random, so scores would be too."
-                yield Finding("random-scoring", "warning", watched.key, message, "Take it out.")
+    lone = [
+        _mismatch(f"{one.name} changes every picture's colours, but not in {lacking}.", one.key)
+        for trial, counterpart, lacking in ((train, val, "validation"), (val, train, "training"))
+        for one, effect in trial.effects.items()
+        if effect == "steady" and one.name not in {other.name for other in counterpart.effects}
+    ]
+    yield from lone
+    if is_comparable and not lone and all(_is_near(colour, trained[0]) for colour in trained):
+        ours, theirs = (np.array2string(one[0], precision=2) for one in (trained, scored))
+        yield _mismatch(f"One colour becomes {ours} in training, but {theirs} in validation.")
+
+
+def _is_near(colour: np.ndarray, other: np.ndarray) -> bool:
+    return bool(abs(colour - other).max() <= _TOLERANCE * abs(other).max())
 
 
 def _reach(trial: Trial) -> float:
     pictures = (View.of(sample).thinned for _, sample in trial.samples)
     return max((float(abs(pixels).max()) for pixels in pictures if pixels.size), default=0)
+
+
+def _mismatch(message: str, key: str = "data.val.pipeline") -> Finding:
+    return Finding("pipeline-mismatch", "warning", key, message, "Prepare pictures alike in both.")

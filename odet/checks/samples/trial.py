@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from copy import deepcopy
 from itertools import cycle, islice
 from random import Random
@@ -24,6 +25,7 @@ from odet.findings import Finding, OdetError, Severity
 _MOST_DRAWS = 300
 _CALLS_ALONE = 1000
 _STEERED_CALLS = 64
+_PAINTED_DRAWS = 9
 _STOCK_SHARE = 0.2
 """Of the time. MMDetection's own transforms have no rare branches."""
 
@@ -69,6 +71,15 @@ class Trial:
             for transform in own:
                 self._vary(transform, time.monotonic() + seconds / len(own))
                 self._experiment(transform)
+
+    def colours_for(self, paint: tuple[int, ...]) -> np.ndarray:
+        """What the model gets for a picture of one colour: a row for each of a few draws."""
+        colours = []
+        with watching(self._sections, self._dataset, Log(0, paint=paint)), suppress(Exception):
+            for seed, (pick, _) in zip(range(_PAINTED_DRAWS), cycle(self.samples)):
+                seed_host(seed)
+                colours.append(View.of(self._dataset[pick.index]).usual_colour)
+        return np.array(colours)
 
     def _indexes(self, picks: list[Pick]) -> Iterator[int]:
         """The hard pictures again, in turn with all others."""

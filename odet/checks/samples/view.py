@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from mmcv.parallel import DataContainer
 
+_THINNING = 5
+
 
 @dataclass(frozen=True)
 class View:
@@ -47,7 +49,13 @@ class View:
     @property
     def thinned(self) -> np.ndarray:
         """Enough of the pixels to judge them by."""
-        return np.zeros(0) if self.pixels is None else self.pixels[::5, ::5]
+        return np.zeros(0) if self.pixels is None else self.pixels[::_THINNING, ::_THINNING]
+
+    @property
+    def usual_colour(self) -> np.ndarray:
+        """Of the picture without its padding."""
+        height, width = (-(-side // _THINNING) for side in self.facts["img_shape"][:2])
+        return np.median(np.atleast_3d(self.thinned[:height, :width]), axis=(0, 1))
 
 
 def _bare(value: Any) -> Any:

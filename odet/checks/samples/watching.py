@@ -7,6 +7,8 @@ from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from odet.checks.own_code import is_users
 from odet.checks.samples.layers import with_pipelines
 from odet.checks.samples.rules import Rule, breaches
@@ -35,6 +37,8 @@ class Journey:
 class Log:
     classes: int
     journey: Journey = field(default_factory=Journey)
+    paint: tuple[int, ...] | None = None
+    """A colour that covers each picture as it is loaded."""
 
 
 class Watched:
@@ -67,6 +71,8 @@ class Watched:
             self.counts.update(boxes_in=len(boxes))
             return None
         after = View.of(result)
+        if self._log.paint and before.pixels is None and after.pixels is not None:
+            after.pixels[:] = np.resize(self._log.paint, after.pixels.shape[2:])
         if after.boxes is not None:
             self.counts.update(boxes_in=len(boxes), boxes_out=len(after.corners))
             self.counts.update(new_pictures=after.pixels is not before.pixels)

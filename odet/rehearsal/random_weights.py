@@ -1,0 +1,18 @@
+"""Keep a model tame whose pretrained weights a rehearsal went without."""
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+
+def fit_frozen_norms(model: nn.Module) -> None:
+    """With no statistics to divide by, activations grow with each layer, and proposals vanish."""
+    for part in model.modules():
+        if isinstance(part, _BatchNorm) and part.track_running_stats:
+            part.register_forward_pre_hook(_fit)
+
+
+def _fit(norm: _BatchNorm, given: tuple[torch.Tensor, ...]) -> None:
+    variance = norm.running_var
+    if variance is not None and not norm.training and given[0].numel() and (variance == 1).all():
+        variance.data.fill_(given[0].detach().float().square().mean().clamp(min=1))
