@@ -13,7 +13,6 @@ ZOO = [
     "mmdet::mask_rcnn/mask_rcnn_r50_fpn_1x_coco.py",
     "mmdet::retinanet/retinanet_r50_fpn_1x_coco.py",
     "mmdet::yolox/yolox_tiny_8x8_300e_coco.py",
-    "mmdet::tridentnet/tridentnet_r50_caffe_1x_coco.py",  # Wild without its weights.
 ]
 WRAPPED = """
 source = dict(type="CocoDataset", classes=("cat", "dog", "owl"), ann_file="data/train.json",
@@ -58,7 +57,8 @@ def only_finding(report):
 def test_real_detectors_rehearse_with_no_data(rehearse, config):
     report = rehearse(config)
     assert len(stages(report, "passed")) == len(report["stages"])
-    assert (report["verdict"], only_finding(report)["code"]) == ("warn", "missing-data")
+    found = {(finding["severity"], finding["code"]) for finding in report["findings"]}
+    assert found - {("note", "rate-for-batch")} == {("warning", "missing-data")}
     assert "Epoch(val)" in Path("run/debug/rehearsal.log").read_text()
 
 
@@ -67,6 +67,20 @@ def test_a_sound_config_raises_no_alarm(rehearse, settings):
     report = rehearse(variant(settings))
     assert report["findings"] == []
     assert len(stages(report, "passed")) == len(report["stages"])
+
+
+def test_frozen_norms_tame_a_backbone_whose_weights_are_not_here(rehearse):
+    settings = """
+custom_imports = dict(imports=["user_code", "scripted"])
+weights = dict(_delete_=True, type="Pretrained", checkpoint="torchvision://resnet101")
+model = dict(
+    type="Scripted",
+    backbone=dict(depth=101, norm_eval=True, zero_init_residual=False, init_cfg=weights),
+    neck=dict(in_channels=[16, 32, 64, 128]),
+    trained="assert self.backbone(img)[-1].std() < 100",
+)
+"""
+    assert rehearse(variant(settings))["findings"] == []
 
 
 def test_the_changes_are_listed(rehearse):

@@ -25,6 +25,8 @@ FLIP = (
     "b, h = s['gt_bboxes'].copy(), s['img'].shape[0]; s['img'] = s['img'][::-1].copy(); "
     "s['gt_bboxes'][:, 1::2] = h - b[:, :0:-2]"
 )
+CACHED = "vars(self).setdefault(s['filename'], s['img'])"
+READS_SCORE = "runner.log_buffer.output.get('bbox_mAP', 0)"
 EMPTY_PICTURES = "data = dict(train=dict(filter_empty_gt=False))\n"
 
 
@@ -42,6 +44,25 @@ def transform(code, split="train", at=4, **more):
     return (
         f"steps = __import__('runpy').run_path('tiny.py')['{pipeline}']\n"
         f"data = dict({split}=dict(pipeline=[*steps[:{at}], {step}, *steps[{at}:]]))\n"
+    )
+
+
+def coder(back):
+    settings = {"type": "Scales", "forth": 5, "back": back}
+    return f"model = dict(rpn_head=dict(bbox_coder={settings}))"
+
+
+def assigner(first):
+    settings = {"type": "CountsFrom", "first": first}
+    return f"model = dict(train_cfg=dict(rpn=dict(assigner={settings})))"
+
+
+def neck_for_widths(widest):
+    """One draw in some hundreds is wider than 384 pixels, and no shrunk one."""
+    return (
+        transform("")
+        + "data['train']['pipeline'][2] = dict(type='Resize', img_scale=[(96, 96), (385, 385)])\n"
+        f"model = dict(neck=dict(type='TakesUpTo', cells={widest // 32}))"
     )
 
 
@@ -458,6 +479,64 @@ FAULTS = {
         "warning pipeline-mismatch",
         "One colour becomes",
     ),
+    "result that is thrown away": (
+        "custom_hooks = [dict(type='Clamps')]",
+        "warning lost-result",
+        "parameter.data.clamp(-1, 1)",
+    ),
+    "coder that does not undo itself": (coder(back=5), "warning miswired", "Scales decodes"),
+    "assigner that counts from 0": (assigner(first=0), "warning miswired", "counts boxes from 1"),
+    "neck that the largest picture outgrows": (neck_for_widths(384), "error crash", "of 416x"),
+    "cache that later transforms write into": (
+        transform(f"s['img'] = {CACHED}", at=2)
+        + "holes = dict(type='CutOut', n_holes=1, cutout_shape=(4, 4))\n"
+        + "data['train']['pipeline'].insert(3, holes)",
+        "warning bad-sample",
+        "the img that it keeps",
+    ),
+    "forward hooks that pile up": (
+        hook(before_train_iter="model.neck.register_forward_hook(lambda *call: None)"),
+        "warning memory-leak",
+        "a hook of FPN",
+    ),
+    "buffer that keeps a graph": (
+        model(
+            built="self.register_buffer('last', torch.zeros(()))",
+            trained="self.last = losses['loss_cls']",
+        ),
+        "warning memory-leak",
+        "Scripted.last",
+    ),
+    "score that is looked for too early": (
+        hook(after_train_epoch=READS_SCORE),
+        "warning idle-hook",
+        "priority=75",
+    ),
+    "score that is looked for by another name": (
+        hook(priority=75, after_train_epoch=READS_SCORE.replace("bbox_", "")),
+        "warning idle-hook",
+        "bbox_mAP",
+    ),
+    "parameter group that a resume lacks": (
+        hook(
+            before_train_epoch="if runner.epoch == 2: runner.optimizer.add_param_group(dict("
+            "params=runner.optimizer.param_groups[0]['params'].pop(), initial_lr=0.001))"
+        ),
+        "warning resume-crash",
+        "optimizer's groups",
+    ),
+    "misspelt setting of NMS": (
+        "model = dict(test_cfg=dict(rcnn=dict(nms=dict(iou_thresh=0.5))))",
+        "error unknown-argument",
+        "model.test_cfg.rcnn.nms.iou_thresh",
+    ),
+    "flip that nothing makes": (
+        "steps = __import__('runpy').run_path('tiny.py')['test_pipeline']\n"
+        "steps[1]['flip'] = True\ndel steps[1]['transforms'][1]\n"
+        "data = dict(val=dict(pipeline=steps))",
+        "warning pipeline-mismatch",
+        "mirrored",
+    ),
     "the worst kept as the best": (
         "evaluation = dict(save_best='bbox_mAP', rule='less')",
         "warning imperfect-score",
@@ -499,6 +578,11 @@ SOUND = {
     "inverted colours": transform("if random.random() < 0.5: s['img'] = 255 - s['img']"),
     "colours turned by two means": transform("s['img'] = s['img'][..., ::-1].copy()")
     + "data['train']['pipeline'][5]['to_rgb'] = False",
+    "coder that undoes itself": coder(back=0.2),
+    "assigner that counts from 1": assigner(first=1),
+    "neck that takes the largest picture": neck_for_widths(416),
+    "cache that nothing writes into": transform(f"s['img'] = {CACHED}", at=2),
+    "score that is looked for in time": hook(priority=75, after_train_epoch=READS_SCORE),
     "ranks that take turns": "custom_hooks = [dict(type='TakesTurns')]",
     "loss that is small at first": model(
         trained="losses = losses.update({k: v if k == 'loss_cls' else [x / 1e5 for x in v] "

@@ -1,17 +1,16 @@
 """Turn any crash into a finding that names the file, the key and the remedy where it can."""
 
-import gc
 import json
 import re
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import ParseError
 
 from odet.checks.tracebacks import describe, first_cause, frames_of, is_users_file
-from odet.config.components import parameter_names
+from odet.config.components import parameter_names, registries
 from odet.config.sections import Section, flatten
 from odet.config.splits import sources
 from odet.data.loading_errors import PICTURE_NOTE, picture_in
@@ -21,7 +20,7 @@ _UNREGISTERED = re.compile(
     r"(?P<name>[\w.]+) is not (?:registered )?in the (?P<registry>.+?) registry"
     r"|Unrecognized (?P<layer>\w+) type (?P<layer_name>\w+)"
 )
-_UNEXPECTED_ARGUMENT = re.compile(r"(\w+)\.\w+\(\) got an unexpected keyword argument '(\w+)'")
+_UNEXPECTED_ARGUMENT = re.compile(r"(\w+)(?:\.\w+)?\(\) got an unexpected keyword argument '(\w+)'")
 _POLICY_HOOK = re.compile(r"(\w+)((?:Lr|Momentum)UpdaterHook)")
 _UNUSABLE_METRIC = re.compile(r"'(metric \S+ is not supported|\w+ is not in results)'")
 _UNLOGGABLE = re.compile(r"(<class .+>) is unsupported for json dump")
@@ -58,7 +57,7 @@ def _unknown_type(error: BaseException, root: Section) -> Finding | None:
         match["registry"] or f"{match['layer']} layer",
     )
     known = {
-        key for registry in _registries() if registry.name == kind for key in registry.module_dict
+        key for registry in registries() if registry.name == kind for key in registry.module_dict
     }
     setting = "type"
     if policy := _POLICY_HOOK.fullmatch(name):  # MMCV makes the hook's name out of `policy`.
@@ -84,9 +83,7 @@ def _unknown_argument(error: BaseException, root: Section) -> Finding | None:
     if match is None:
         return None
     refuser, argument = match.groups()
-    classes = {
-        name: cls for registry in _registries() for name, cls in registry.module_dict.items()
-    }
+    classes = {name: cls for registry in registries() for name, cls in registry.module_dict.items()}
     holders = [section for section in _in_use_first(root) if argument in section.values]
     for section in holders:
         cls = classes.get(str(section.get("type")))
@@ -99,11 +96,12 @@ def _unknown_argument(error: BaseException, root: Section) -> Finding | None:
                 f"{cls.__name__} takes no {argument!r}.",
                 did_you_mean(argument, parameter_names(cls), remedy),
             )
-    untyped = next((section for section in holders if section.get("type") is None), None)
-    if untyped is None:
+    # It has no type, or one that names a function.
+    holder = next((section for section in holders if section.get("type") in (None, refuser)), None)
+    if holder is None:
         return None
-    message = f"{refuser} takes no {argument!r}."
-    return Finding("unknown-argument", "error", untyped.key_of(argument), message, "Remove it.")
+    message, remedy = f"{refuser} takes no {argument!r}.", "Correct its name, or remove it."
+    return Finding("unknown-argument", "error", holder.key_of(argument), message, remedy)
 
 
 def _unreadable_annotations(error: BaseException, root: Section) -> Finding | None:
@@ -200,10 +198,3 @@ def _keys_of(root: Section, wanted: Callable[[str, Any], bool]) -> list[str]:
 
 def _in_use_first(root: Section) -> list[Section]:
     return [*root.walk("data"), *root.walk("model"), *list(root.walk())[1:]]
-
-
-def _registries() -> Iterator[Any]:
-    """Every registry in the process, users' own included. Nothing else keeps a list of them."""
-    from mmcv.utils import Registry
-
-    return (item for item in gc.get_objects() if type(item) is Registry)

@@ -5,6 +5,8 @@ from functools import cache
 from typing import Any
 
 from odet.checks.tracebacks import is_users_file
+from odet.config.components import registries
+from odet.config.sections import Section
 
 
 def users_classes(component: Any) -> list[type]:
@@ -12,15 +14,28 @@ def users_classes(component: Any) -> list[type]:
     return [base for base in type(component).__mro__ if _is_users(base)]
 
 
+def users_classes_in(root: Section) -> list[type]:
+    """Those that a config names, with their bases."""
+    names = {section.get("type") for section in root.walk() if type(section.get("type")) is str}
+    named = (cls for one in registries() for name, cls in one.module_dict.items() if name in names)
+    bases = (base for cls in named if isinstance(cls, type) for base in cls.__mro__)
+    return sorted(set(filter(_is_users, bases)), key=lambda cls: cls.__name__)
+
+
 def is_users(component: Any) -> bool:
     return bool(users_classes(component))
 
 
-def has_users_code(model: Any) -> bool:
-    """In its modules, or in what they hold, such as assigners and coders."""
+def users_parts(model: Any) -> list[Any]:
+    """Its modules, and what they hold, such as assigners and coders."""
     modules = list(model.modules())
     held = (value for module in modules for value in vars(module).values())
-    return any(map(is_users, (*modules, *held)))
+    listed = (item for value in held for item in (value if type(value) is list else [value]))
+    return list({id(part): part for part in (*modules, *listed) if is_users(part)}.values())
+
+
+def has_users_code(model: Any) -> bool:
+    return bool(users_parts(model))
 
 
 def names_used_by(component: Any) -> set[str]:

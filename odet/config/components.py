@@ -1,5 +1,6 @@
 """Look up the class behind a `type`, to know a component by what it is and takes."""
 
+import gc
 import inspect
 from collections.abc import Mapping
 from typing import Any
@@ -14,6 +15,13 @@ def component_class(settings: Mapping[str, Any], registry: Any) -> type | None:
 def is_kind(settings: Mapping[str, Any], registry: Any, base: type | tuple[type, ...]) -> bool:
     found = component_class(settings, registry)
     return found is not None and issubclass(found, base)
+
+
+def registries() -> list[Any]:
+    """Every registry in the process, users' own included. Nothing else keeps a list of them."""
+    from mmcv.utils import Registry
+
+    return [item for item in gc.get_objects() if type(item) is Registry]
 
 
 def parameter_names(cls: type) -> set[str]:

@@ -34,6 +34,7 @@ from odet.engine.hooks import EngineHook
 from odet.engine.loader import Loader
 from odet.engine.rank_state import RankState, gather_differences
 from odet.engine.seeding import derive_seed, seed_everything
+from odet.findings import OdetError, some_of
 
 # After evaluation (70), so that a checkpoint knows its own score, and before the loggers (90).
 CHECKPOINT_PRIORITY = 80
@@ -261,6 +262,18 @@ class Runner(BaseRunner):
             return
         states = stored if isinstance(self.optimizer, dict) else {"": stored}
         for name, optimizer in self.optimizers.items():
+            then, now = (
+                [len(group["params"]) for group in groups]
+                for groups in (states[name]["param_groups"], optimizer.param_groups)
+            )
+            if then != now:
+                raise OdetError(
+                    f"Its optimizer's groups have {some_of(then)} parameters, "
+                    f"but this one's have {some_of(now)}.",
+                    code="checkpoint-mismatch",
+                    where=saved.name,
+                    remedy="Build the optimizer with those groups, or name the file in load_from.",
+                )
             as_built = saved.state.get("optimizers_as_built", {}).get(name)
             state.restore_optimizer(optimizer, states[name], as_built)
 

@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from odet.checks.config import check_savable, require_trainable
 from odet.checks.datasets import require_class_lists
 from odet.checks.settings import check_settings
+from odet.checks.source import check_source
 from odet.checks.space import check_writable
 from odet.cluster.odps import check_on_bucket
 from odet.cluster.ranks import is_main
@@ -38,6 +39,7 @@ def check_config(
     """`root` records what changes. Raises if nothing further can be built."""
     cfg = loaded.cfg
     faults.note([*loaded.findings, *check_settings(loaded, options.world_size)])
+    faults.note(check_source(root, options.world_size))
     require_trainable(root, used_splits(cfg))
     require_class_lists(root, used_splits(cfg))
     scale_learning_rate(root, options.world_size or 1)

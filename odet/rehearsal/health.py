@@ -11,9 +11,11 @@ import torch
 from odet.checks.model.gradients import Wrapping, check_gradients, check_optimised
 from odet.checks.model.host_tensors import HostTensors, stray_attributes
 from odet.checks.model.losses import check_losses
+from odet.checks.model.sizes import Shape, doubtful_shapes, extract
 from odet.checks.model.steps import Step, recorded
+from odet.checks.model.targets import watching_targets
 from odet.checks.model.wiring import watching_inputs
-from odet.checks.own_code import has_users_code
+from odet.checks.own_code import has_users_code, is_users
 from odet.engine.batches import picture_names
 from odet.engine.finiteness import has_loss_scaler, is_finite, with_non_finite_gradients
 from odet.engine.hooks import EngineHook
@@ -38,6 +40,7 @@ class Health(EngineHook):
         self._taken: list[Step] = []
         self._seen: dict[str, Finding] = {}
         self._recording = ExitStack()
+        self._trained_shape: Shape | None = None
 
     def before_real_step(self, runner: Any) -> None:
         self._recording.close()
@@ -45,6 +48,7 @@ class Health(EngineHook):
             self._at_start()
             for probe in self._probing.probes(is_thorough=self._is_own) if self._probing else ():
                 self._try(probe)
+            self._try_full_sizes()
         self._taken.append(step := Step(f"step {runner.iter + 1:,}"))
         self._recording.enter_context(recorded(self._model, step))
 
@@ -56,6 +60,8 @@ class Health(EngineHook):
         yield from self._seen.values()
         for step in self._taken:
             step.is_possible = not self._is_starved(step)
+            if self._faults.has_errors and len(step.gradients) < len(set(step.leaves)):
+                step.gradients.clear()  # Its backward pass broke off.
         if steps := [step for step in self._probed + self._taken if step.gradients]:
             # Later, a hook may have changed the terms, for all ranks alike.
             alike = [step for step in self._probed + self._taken[:1] if step.terms]
@@ -82,12 +88,21 @@ class Health(EngineHook):
             self._model.zero_grad()
             snapshot.restore()
 
+    def _try_full_sizes(self) -> None:
+        parts = (getattr(self._model, name, None) for name in ("backbone", "neck"))
+        is_own = is_users(self._model) or any(has_users_code(p) for p in parts if p is not None)
+        if is_own and self._probing and self._trained_shape:
+            for shape in doubtful_shapes(self._model, self._trained_shape, self._probing.shapes):
+                with self._faults.tolerated(f"With a picture of {shape[2]}x{shape[1]} pixels."):
+                    extract(self._model, shape)
+
     def _pass(self, batch: dict[str, Any], step: Step) -> None:
         with recorded(self._model, step, tries_each_term=self._is_own and not self._probed):
             with ExitStack() as watching:
                 if torch.is_tensor(pictures := batch.get("img")):
-                    width = pictures.shape[-1]
+                    width, self._trained_shape = pictures.shape[-1], pictures.shape[-3:]
                     watching.enter_context(watching_inputs(self._model, width, self._seen))
+                watching.enter_context(watching_targets(self._model, self._seen))
                 if self._is_own and self._runner.model.output_device.type == "cpu":
                     watching.enter_context(HostTensors(self._strays, self._seen))
                 loss = self._model.train_step(batch, self._runner.optimizer)["loss"]

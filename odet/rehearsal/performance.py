@@ -7,7 +7,6 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from odet.checks.collectives import check_collectives
 from odet.checks.datasets import require_usable
 from odet.checks.model.parameters import check_parameter_settings
 from odet.checks.model.weights import check_initial_weights
@@ -24,7 +23,7 @@ from odet.debug.confine import confine_outputs
 from odet.debug.effects import apply_flags, limit, set_debug_defaults
 from odet.engine.build import build_runner
 from odet.engine.checkpoints import Checkpoint, load_all_weights
-from odet.engine.datasets import Datasets, build_datasets, built_sources, used_splits
+from odet.engine.datasets import Datasets, build_datasets, used_splits
 from odet.engine.evaluation import Evaluation
 from odet.engine.loader import build_loader
 from odet.engine.runner import Runner
@@ -144,6 +143,7 @@ class Performance:
         if self._checkpoint is not None:
             self._clock.enter("resume")
             runs.resumed(self._runner(), self._checkpoint)
+            runs.resumed_late(self._runner)
         else:
             self._faults.untested("resuming: odet saw no checkpoint being saved")
         if self._options.overfit and not self._faults.has_errors:
@@ -159,8 +159,6 @@ class Performance:
         faults.note(
             check_parameter_settings(self._as_written, model, self._loaded.origins.is_users)
         )
-        parts = (runner, *runner.hooks, *model.modules(), *built_sources(self._data.val))
-        faults.note(check_collectives(parts, self._options.world_size))
         # A model that steps its own optimizers makes its own backward passes.
         probing = real.probing(self._data) if real and runner.optimizer_hook else None
         health = Health(runner, probing, faults, at_start=lambda: self._check_weights(model))

@@ -42,6 +42,8 @@ class Probing:
     """The real run's."""
     of_no_boxes: Odds
     """For one sample."""
+    shapes: set[tuple[int, ...]]
+    """Of the pictures that the real pipelines gave."""
 
     def probes(self, *, is_thorough: bool) -> Iterator[Probe]:
         """Thorough, each extreme has a batch to itself. Stock models have seen them all before."""

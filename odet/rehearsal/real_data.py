@@ -36,6 +36,7 @@ class RealData:
             limit_redraws(source)
         self._picks: list[Pick] = []
         self._odds_of_no_boxes = Odds.NONE
+        self._shapes: set[tuple[int, ...]] = set()
 
     def try_pipelines(self) -> list[Augmented]:
         names, seconds = label_names(self.sets.train), limit(self._root, "pipeline_seconds")
@@ -62,6 +63,7 @@ class RealData:
         with self._faults.tolerated():
             trial.run(picks, seconds, kept=_SHOWN)
         self._faults.note(trial.findings)
+        self._shapes |= trial.shapes
         return trial
 
     def probing(self, small: Datasets) -> Probing:
@@ -70,7 +72,8 @@ class RealData:
         shrunk = {part.key: built.pipeline for part, built in with_pipelines(sections, small.train)}
         for part, built in with_pipelines(sections, self.sets.train):
             built.pipeline = shrunk.get(part.key, built.pipeline)
-        return Probing(self.sets.train, self._picks, self._batch_size, self._odds_of_no_boxes)
+        odds = self._odds_of_no_boxes
+        return Probing(self.sets.train, self._picks, self._batch_size, odds, self._shapes)
 
 
 def _odds_of_no_boxes(trial: Trial) -> Odds:

@@ -41,7 +41,7 @@ class Runs:
         self._has_own_hooks = any(map(is_users, (runner, *tour.hooks)))
         runner.register_hook(self._state, "LOWEST")
         tour.witness.on_checkpoint = on_checkpoint
-        conduct = Conduct(tour)
+        conduct, structure = Conduct(tour), _structure(runner)
         self._clock.enter("train")
         tour.run()
         self._say_what_was_left_out(tour)
@@ -49,6 +49,7 @@ class Runs:
         self._faults.note([*check_rates(tour.witness.rates, rate), *conduct.findings()])
         tour.evaluate_if_never()
         self._first = tour.record
+        self._is_rebuilt = self._has_own_hooks and _structure(runner) != structure
         return tour
 
     def _plan(self, runner: Runner, schedule: Schedule) -> Plan:
@@ -99,6 +100,17 @@ class Runs:
             self._faults.note(compare_states(self._state, state, is_likely=self._is_resumed))
             self._faults.note(compare_rates(first.rates, tour.witness.rates))
 
+    def resumed_late(self, fresh_runner: Callable[[], Runner]) -> None:
+        """Once a hook has rebuilt model or optimizer, a checkpoint may fit no fresh runner."""
+        file = self._first.script.file
+        if self._is_alone and self._is_rebuilt and not self._resume_crashes and file:
+            runner = fresh_runner()
+            try:
+                runner.resume_opened(Checkpoint.read(file))
+            except Exception as error:
+                remedy = "Build all layers and parameter groups before the run, and keep them."
+                self._report_resume_crash(error, "With its last checkpoint.", remedy)
+
     @property
     def _is_resumed(self) -> bool:
         return on_odps() or bool(self._root.get("auto_resume"))
@@ -108,12 +120,21 @@ class Runs:
             raise crash.error
         if self._suspects.has_met(crash.error) or self._resume_crashes:
             return
-        self._resume_crashes.add(self._faults.identify(crash.error))
+        remedy = "Give the hook state_dict() and load_state_dict(state) methods."
+        self._report_resume_crash(crash.error, crash.moment, remedy)
+
+    def _report_resume_crash(self, error: Exception, moment: str, remedy: str) -> None:
+        self._resume_crashes.add(self._faults.identify(error))
         log_traceback()
         self._clock.enter("resume")
         self._clock.fail()
-        found = self._faults.describe(crash.error, crash.moment)
+        found = self._faults.describe(error, moment)
         message = f"An unbroken run works, but a resumed one crashes.\n{found.message}"
-        remedy = "Give the hook state_dict() and load_state_dict(state) methods."
         severity: Severity = "error" if self._is_resumed else "warning"
         self._faults.note([Finding("resume-crash", severity, found.where, message, remedy)])
+
+
+def _structure(runner: Runner) -> tuple[object, ...]:
+    groups = (group for one in runner.optimizers.values() for group in one.param_groups)
+    shapes = {name: parameter.shape for name, parameter in runner.model.named_parameters()}
+    return [len(group["params"]) for group in groups], shapes

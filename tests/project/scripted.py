@@ -7,8 +7,10 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from mmcv.runner import HOOKS, Hook, OptimizerHook, master_only
+from mmdet.core.bbox import DeltaXYWHBBoxCoder, MaxIoUAssigner
+from mmdet.core.bbox.builder import BBOX_ASSIGNERS, BBOX_CODERS
 from mmdet.datasets import DATASETS, PIPELINES, CocoDataset
-from mmdet.models import DETECTORS, FasterRCNN
+from mmdet.models import DETECTORS, FPN, NECKS, FasterRCNN
 
 
 def run(code, **names):
@@ -97,6 +99,13 @@ class TakesTurns(Hook):
 
 
 @HOOKS.register_module()
+class Clamps(Hook):
+    def after_train_iter(self, runner):
+        for parameter in runner.model.parameters():
+            parameter.data.clamp(-1, 1)
+
+
+@HOOKS.register_module()
 class Misspelt(Hook):
     def after_train_epochs(self, runner):
         pass
@@ -140,3 +149,38 @@ class Scripted(FasterRCNN):
 class ScoresCornersAsSizes(CocoDataset):
     def xyxy2xywh(self, bbox):
         return bbox.tolist()[:4]
+
+
+@NECKS.register_module()
+class TakesUpTo(FPN):
+    def __init__(self, cells, **settings):
+        super().__init__(**settings)
+        self.position = torch.nn.Parameter(torch.zeros(cells))
+
+    def forward(self, maps):
+        return super().forward([*maps[:-1], maps[-1] + self.position[: maps[-1].shape[-1]]])
+
+
+@BBOX_CODERS.register_module()
+class Scales(DeltaXYWHBBoxCoder):
+    def __init__(self, forth, back, **settings):
+        super().__init__(**settings)
+        self.forth, self.back = forth, back
+
+    def encode(self, bboxes, gt_bboxes):
+        return super().encode(bboxes, gt_bboxes) * self.forth
+
+    def decode(self, bboxes, deltas, **settings):
+        return super().decode(bboxes, deltas * self.back, **settings)
+
+
+@BBOX_ASSIGNERS.register_module()
+class CountsFrom(MaxIoUAssigner):
+    def __init__(self, first, **settings):
+        super().__init__(**settings)
+        self.first = first
+
+    def assign(self, bboxes, gt_bboxes, gt_bboxes_ignore=None, gt_labels=None):
+        result = super().assign(bboxes, gt_bboxes, gt_bboxes_ignore, gt_labels)
+        result.gt_inds[result.gt_inds > 0] += self.first - 1
+        return result

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from copy import deepcopy
 from typing import Any, Literal
 
@@ -31,6 +32,15 @@ def flaws_of(transform: Transform, sample: Any) -> Iterator[Flaw]:
     if own := [name for name, value in vars(transform).items() if isinstance(value, _GENERATORS)]:
         fault = f"draws from its own generator, {own[0]}, which each worker copies in each epoch"
         yield fault, "Draw from np.random, which odet seeds for each sample."
+
+
+def lent_arrays(transform: Transform, sample: Any, overwritten: set[str]) -> Iterator[Flaw]:
+    """`overwritten` are the keys of arrays that later transforms change in place."""
+    for key in sorted(overwritten):
+        with suppress(Exception):  # It may reject the sample this time.
+            if np.may_share_memory(*(transform(deepcopy(sample))[key] for _ in range(2))):
+                fault = f"hands on the {key} that it keeps, and later transforms write into it"
+                yield fault, "Hand on a copy, or the changes pile up with each epoch."
 
 
 def effect_on_pixels(transform: Transform, sample: Any) -> Literal["random", "steady"] | None:

@@ -1,12 +1,16 @@
 """Put the random generators where their next draws are extreme, so that rare branches are taken.
 
-Nothing is patched: each state is one that a real run may reach.
+Each state is one that a real run may reach.
 """
 
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
+from mmdet.datasets.pipelines import Resize
 
 _CANDIDATES = 5000
 _PLACES = 4
@@ -29,3 +33,18 @@ def steer(trial: int) -> None:
         pick(torch.rand(_CANDIDATES, generator=generator.manual_seed(trial))[place:].numpy())
     )
     torch.rand(skipped, generator=generator.manual_seed(trial))
+
+
+@contextmanager
+def at_largest_scale(transforms: list[Any]) -> Iterator[bool]:
+    """Resize draws whole numbers, which cannot be steered. Yields whether any has a choice."""
+    resizes = [one for one in transforms if isinstance(one, Resize) and one.img_scale]
+    choices = [(one, one.img_scale, one.ratio_range) for one in resizes]
+    for resize, scales, ratios in choices:
+        resize.img_scale = [max(scales, key=np.prod)]
+        resize.ratio_range = ratios and (max(ratios),) * 2
+    try:
+        yield any(ratios or len(scales) > 1 for _, scales, ratios in choices)
+    finally:
+        for resize, scales, ratios in choices:
+            resize.img_scale, resize.ratio_range = scales, ratios

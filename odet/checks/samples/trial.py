@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from odet.checks.samples.experiments import effect_on_pixels, flaws_of
+from odet.checks.samples.experiments import effect_on_pixels, flaws_of, lent_arrays
 from odet.checks.samples.hard import Pick
 from odet.checks.samples.layers import locate, picture_file
 from odet.checks.samples.rules import breaches
-from odet.checks.samples.steering import steer
+from odet.checks.samples.steering import at_largest_scale, steer
 from odet.checks.samples.view import View
 from odet.checks.samples.watching import Journey, Log, Watched, outline, watching
 from odet.config.sections import Section
@@ -46,6 +46,8 @@ class Trial:
         self.samples: list[tuple[Pick, Any]] = []
         """What became of the first few hard pictures."""
         self.draws = 0
+        self.shapes: set[tuple[int, ...]] = set()
+        """Channels, height and width of what came out."""
         self.effects: dict[Watched, str | None] = {}
         """Of the user's transforms on the pixels."""
         self.gives_empty_samples = self.may_give_empty_samples = False
@@ -68,6 +70,9 @@ class Trial:
                     self._draw(index, seed=self.draws)
             finally:
                 self._judge_losses(transforms)
+            with at_largest_scale([watched.transform for watched in transforms]) as has_choice:
+                for pick in (pick for pick in picks if has_choice and pick.is_extreme):
+                    self._draw(pick.index, seed=self.draws)
             for transform in own:
                 self._vary(transform, time.monotonic() + seconds / len(own))
                 self._experiment(transform)
@@ -115,7 +120,10 @@ class Trial:
                 raise
             self._on_crash(error, _circumstances(error, journey))
             return None
+        journey.note_overwritten()
         view = View.of(sample)
+        if view.pixels is not None and view.pixels.ndim == 3 and view.is_formatted:
+            self.shapes.add(np.moveaxis(view.pixels, 2, 0).shape)
         self.gives_empty_samples |= view.boxes is not None and view.boxes.size == 0
         for rule in breaches(view, self._log.classes).keys() & journey.culprits.keys():
             culprit, text = journey.culprits[rule]
@@ -151,7 +159,8 @@ class Trial:
     def _experiment(self, watched: Watched) -> None:
         for _, sample in watched.inputs[:1]:
             self.effects[watched] = effect_on_pixels(watched.transform, sample)
-            for fault, remedy in flaws_of(watched.transform, sample):
+            lent = lent_arrays(watched.transform, sample, watched.overwritten)
+            for fault, remedy in (*flaws_of(watched.transform, sample), *lent):
                 self._add(watched, "warning", fault, remedy)
 
     def _judge_losses(self, transforms: list[Watched]) -> None:

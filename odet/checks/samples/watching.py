@@ -31,6 +31,14 @@ class Journey:
     last_of_users: tuple["Watched", str] | None = None
     """With a description of what it handed on."""
     failed: "Watched | None" = None
+    handed_on: list[tuple["Watched", str, np.ndarray, np.ndarray]] = field(default_factory=list)
+    """Arrays from the user's transforms, by key, each with a copy."""
+
+    def note_overwritten(self) -> None:
+        for watched, key, array, copy in self.handed_on:
+            if not np.array_equal(array, copy):
+                watched.overwritten.add(key)
+        self.handed_on.clear()
 
 
 @dataclass
@@ -50,6 +58,8 @@ class Watched:
         self.counts: Counter[str] = Counter()
         self.inputs: list[tuple[Journey, Any]] = []
         """Copies of the first few, if the transform is the user's."""
+        self.overwritten: set[str] = set()
+        """The keys of its arrays that later transforms have changed in place."""
         self.next_outputs: list[Any] = []
         """To hand on in place of the transform's own."""
 
@@ -72,7 +82,8 @@ class Watched:
             return None
         after = View.of(result)
         if self._log.paint and before.pixels is None and after.pixels is not None:
-            after.pixels[:] = np.resize(self._log.paint, after.pixels.shape[2:])
+            colour = np.resize(self._log.paint, after.pixels.shape[2:])
+            result["img"] = np.full_like(after.pixels, colour)
         if after.boxes is not None:
             self.counts.update(boxes_in=len(boxes), boxes_out=len(after.corners))
             self.counts.update(new_pictures=after.pixels is not before.pixels)
@@ -83,6 +94,10 @@ class Watched:
         journey.removers.update(dict.fromkeys(keys - _keys(result), self))
         if self.is_users:
             journey.last_of_users = self, outline(result)
+            arrays = ((key, result[key]) for key in _keys(result))
+            journey.handed_on += [
+                (self, k, a, a.copy()) for k, a in arrays if type(a) is np.ndarray
+            ]
         return result
 
     def _holds(self, culprit: tuple["Watched", str] | None) -> bool:

@@ -7,7 +7,13 @@ from mmdet.datasets import DATASETS, PIPELINES, CustomDataset
 from mmdet.datasets.pipelines import LoadAnnotations, MultiScaleFlipAug, RandomFlip, Resize
 
 from odet.checks.settings.intervals import surely_evaluates
-from odet.checks.settings.pipelines import Pipeline, for_scored_splits, is_stock, pipelines
+from odet.checks.settings.pipelines import (
+    Pipeline,
+    for_scored_splits,
+    is_stock,
+    mismatch,
+    pipelines,
+)
 from odet.config.components import component_class
 from odet.config.sections import Section, is_within, same
 from odet.findings import Finding
@@ -30,6 +36,7 @@ def _check(root: Section, scored: Pipeline) -> Iterator[Finding]:
             "Give it the test pipeline.",
         )
         return
+    yield from _check_views(scored)
     trained = [step.values for one in pipelines(root, "train") for step in one.steps]
     for step in scored.steps:
         # The user's own step may draw only in training, unless it is set up just as it is there.
@@ -42,6 +49,14 @@ def _check(root: Section, scored: Pipeline) -> Iterator[Finding]:
                 f"{step.get('type')} changes pictures at random, so the scores would be wrong.",
                 "Keep it to the training pipeline.",
             )
+
+
+def _check_views(scored: Pipeline) -> Iterator[Finding]:
+    """MultiScaleFlipAug only asks for a flip, and detections are flipped back in any case."""
+    if not (scored.own_types or scored.of_kind(RandomFlip)):
+        for step in (step for step in scored.of_kind(MultiScaleFlipAug) if step.get("flip")):
+            message = "No step flips the picture, so half of the detections would be mirrored."
+            yield mismatch(step.key_of("flip"), message, 'Add dict(type="RandomFlip") to it.')
 
 
 def _asks_for_annotations(scored: Pipeline) -> bool:

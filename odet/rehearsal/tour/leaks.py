@@ -1,7 +1,8 @@
-"""Whether the user's hooks and modules keep more tensors with every step."""
+"""Whether the user's hooks and modules keep more and more with every step."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
+from itertools import product
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from odet.findings import Finding
 
 _LOOKS = 2
 _LARGE = 256
+_MOST_HOOKS = 8
 
 
 class Leaks(EngineHook):
@@ -22,12 +24,34 @@ class Leaks(EngineHook):
     def __init__(self, runner: Any) -> None:
         self._owners = [one for one in (*runner.hooks, *runner.model.modules()) if is_users(one)]
         self._looks: list[dict[tuple[int, str], tuple[int, int]]] = []
+        self._modules = list(runner.model.modules())
 
     def after_train_iter(self, runner: Any) -> None:
         if len(self._looks) < _LOOKS:
             self._looks.append(self._look())
 
     def findings(self) -> Iterator[Finding]:
+        yield from (*self._kept_tensors(), *self._buffers_with_graphs(), *self._piled_up_hooks())
+
+    def _buffers_with_graphs(self) -> Iterator[Finding]:
+        for owner in self._owners:
+            for name, buffer in getattr(owner, "_buffers", {}).items():
+                if buffer is not None and buffer.grad_fn is not None:
+                    message = f"The buffer {type(owner).__name__}.{name} keeps its step's graph."
+                    remedy = "Detach what goes into it."
+                    yield Finding("memory-leak", "warning", place_of(owner), message, remedy)
+
+    def _piled_up_hooks(self) -> Iterator[Finding]:
+        tables = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks")
+        for module, table in product(self._modules, tables):
+            names = Counter(getattr(f, "__qualname__", "") for f in vars(module)[table].values())
+            for name, count in names.items():
+                if count > _MOST_HOOKS:
+                    message = f"{name} ends up {count:,} times a hook of {type(module).__name__}."
+                    remedy = "Register it once, or remove() its handle each time."
+                    yield Finding("memory-leak", "warning", "model", message, remedy)
+
+    def _kept_tensors(self) -> Iterator[Finding]:
         if len(self._looks) < _LOOKS:
             return
         first, second = self._looks

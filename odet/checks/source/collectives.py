@@ -1,16 +1,8 @@
-"""Collective calls that only some ranks make. One process never hangs there, so they are read."""
+"""Collective calls that only some ranks make."""
 
 import ast
-import inspect
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from textwrap import dedent
-from typing import Any
-
-from odet.checks.model.losses import on_several_devices
-from odet.checks.own_code import users_classes
-from odet.findings import Finding
+from collections.abc import Iterator
 
 _COLLECTIVE = re.compile(
     r"(^|\.)(all_reduce\w*|all_gather\w*|allreduce_\w+|barrier|reduce_mean|sync_random_seed"
@@ -18,34 +10,16 @@ _COLLECTIVE = re.compile(
 )
 _ASKS_RANK = re.compile(r"\b((local_|get_)?rank(\(\))? (==|!=|>) 0|is_main\w*|is_master)\b")
 
-_Call = tuple[str, int]
-"""The function's name, and the line."""
 
-
-def check_collectives(components: Iterable[Any], world_size: int | None) -> Iterator[Finding]:
-    severity, devices = on_several_devices(world_size)
-    for cls in dict.fromkeys(cls for part in components for cls in users_classes(part)):
-        with suppress(OSError, TypeError):  # It has no source.
-            lines, first = inspect.getsourcelines(cls)
-            for name, line in _lone_calls(ast.parse(dedent("".join(lines)))):
-                yield Finding(
-                    "lone-collective",
-                    severity,
-                    f"{inspect.getfile(cls)}:{first + line - 1}",
-                    f"{cls.__name__} calls {name} on some ranks only, where it hangs. {devices}",
-                    "Make the call on every rank, and keep only the output to rank 0.",
-                )
-
-
-def _lone_calls(tree: ast.AST) -> Iterator[_Call]:
+def lone_collectives(tree: ast.AST) -> Iterator[ast.Call]:
     methods = {node.name: node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}
 
-    def calls_in(statements: list[ast.stmt], *, follows: bool = True) -> Iterator[_Call]:
+    def calls_in(statements: list[ast.stmt], *, follows: bool = True) -> Iterator[ast.Call]:
         nodes = (node for statement in statements for node in ast.walk(statement))
         for call in (node for node in nodes if isinstance(node, ast.Call)):
             name = ast.unparse(call.func)
             if _COLLECTIVE.search(name):
-                yield name, call.lineno
+                yield call
             elif follows and (method := methods.get(name.removeprefix("self."))):
                 yield from calls_in(method.body, follows=False)
 
