@@ -12,6 +12,7 @@ import time
 from statistics import median
 
 FASTER_RCNN = "mmdet::faster_rcnn/faster_rcnn_r50_fpn_1x_coco.py"
+LONG_SCHEDULE = ("-o", "runner.max_epochs=300", "-o", "lr_config.step=[200,275]")
 
 
 def measure(*arguments: str) -> tuple[float, float]:
@@ -29,21 +30,25 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("configs", nargs="*", default=[FASTER_RCNN])
     parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--long", action="store_true", help="also time a 300-epoch schedule")
     args = parser.parse_args()
     for config in args.configs:
-        imports, rehearsals = [], []
+        imports, rehearsals, long_ones = [], [], []
         with tempfile.TemporaryDirectory() as folder:
-            for _ in range(args.repeats):  # In turn, so that both meet the same machine.
+            command = ("-m", "odet", "train", config, "--debug", "--work-dir", folder)
+            for _ in range(args.repeats):  # In turn, so that all meet the same machine.
                 imports.append(measure("-c", "import torch, torchvision")[0])
-                rehearsals.append(
-                    measure("-m", "odet", "train", config, "--debug", "--work-dir", folder)
-                )
+                rehearsals.append(measure(*command))
+                if args.long:
+                    long_ones.append(measure(*command, *LONG_SCHEDULE)[0])
         seconds, memory = zip(*rehearsals, strict=True)
         ratios = [ours / peer for ours, peer in zip(seconds, imports, strict=True)]
         print(
             f"{config}: {median(seconds):.1f} s against {median(imports):.1f} s, "
             f"ratio {median(ratios):.2f} (worst {max(ratios):.2f}), {max(memory):.2f} GiB"
         )
+        if long_ones:
+            print(f"300 epochs take {median(long_ones) / median(seconds):.2f} times as long.")
 
 
 if __name__ == "__main__":

@@ -311,6 +311,13 @@ def test_a_class_that_is_only_scored(check):
     assert "'dog': 5 boxes" in check()["warning untrained-class"]
 
 
+def test_a_class_that_has_only_crowds_to_learn_from(check):
+    with edited() as content:
+        for annotation in content["annotations"]:
+            annotation["iscrowd"] = int(annotation["category_id"] == 2)
+    assert "'dog': 5 boxes" in check()["warning untrained-class"]
+
+
 @pytest.mark.parametrize(
     ("before", "after", "expected", "cause"),
     [

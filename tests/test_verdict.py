@@ -4,6 +4,7 @@ import json
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from conftest import ITERATION_BASED, read_json, take_events, variant
@@ -55,6 +56,15 @@ def coder(back):
 def assigner(first):
     settings = {"type": "CountsFrom", "first": first}
     return f"model = dict(train_cfg=dict(rpn=dict(assigner={settings})))"
+
+
+def box_loss(code):
+    return f"model = dict(rpn_head=dict(loss_bbox={ {'type': 'Reduces', 'code': code} }))"
+
+
+def reordered(*order):
+    steps = "steps = __import__('runpy').run_path('tiny.py')['train_pipeline']\n"
+    return steps + f"data = dict(train=dict(pipeline=[steps[at] for at in {order}]))"
 
 
 def neck_for_widths(widest):
@@ -537,6 +547,30 @@ FAULTS = {
         "warning pipeline-mismatch",
         "mirrored",
     ),
+    "loss without its weights": (box_loss("error.sum() / n"), "warning miswired", "`weight`"),
+    "mean over all anchors": (box_loss("(error * w).mean()"), "warning miswired", "`avg_factor`"),
+    "flip after padding": (reordered(0, 1, 2, 4, 5, 3, 6, 7), "warning bad-sample", "before Pad"),
+    "kernel that is drawn anew": (
+        model(built="self.neck.fpn_convs[0].conv.weight.data.copy_(torch.eye(3))"),
+        "warning overwritten-weights",
+        "neck.fpn_convs.0.conv.weight",
+    ),
+    "one factor for a whole batch": (
+        "data = dict(val=dict(samples_per_gpu=2))\n"
+        + model(tested="if rescale: results[-1][:] = [boxes * 2 for boxes in results[-1]]"),
+        "warning bad-detections",
+        "own scale_factor",
+    ),
+    "average that never forgets": (
+        "custom_hooks = [dict(type='EMAHook')]",
+        "warning short-run",
+        "the initial ones",
+    ),
+    "checkpoints that delete each other": (
+        "checkpoint_config = dict(filename_tmpl='model.pth', max_keep_ckpts=1)",
+        "warning no-checkpoints",
+        "filename_tmpl",
+    ),
     "the worst kept as the best": (
         "evaluation = dict(save_best='bbox_mAP', rule='less')",
         "warning imperfect-score",
@@ -583,6 +617,8 @@ SOUND = {
     "neck that takes the largest picture": neck_for_widths(416),
     "cache that nothing writes into": transform(f"s['img'] = {CACHED}", at=2),
     "score that is looked for in time": hook(priority=75, after_train_epoch=READS_SCORE),
+    "loss with its weights and factor": box_loss("(error * w).sum() / n"),
+    "loss with a count of its own": box_loss("(error * w).sum() / w.sum().clamp(min=1)"),
     "ranks that take turns": "custom_hooks = [dict(type='TakesTurns')]",
     "loss that is small at first": model(
         trained="losses = losses.update({k: v if k == 'loss_cls' else [x / 1e5 for x in v] "
@@ -614,6 +650,13 @@ def test_hard_pictures_come_from_the_real_training_split(alarms):
     assert "loss_x" in found["error non-finite-loss"]
     assert "no boxes: data/train/standin_0_6.jpg" in found["error non-finite-loss"]
     assert "standin_0_8.jpg" in found["error crash"]
+
+
+def test_pictures_of_ten_bits_load_as_black(alarms):
+    for file in Path("data/val").iterdir():
+        grey = np.array(Image.open(file).convert("L"), np.uint16)
+        Image.fromarray(grey * 4).save(file, "PNG")
+    assert "almost black" in alarms("")["warning bad-sample"]
 
 
 def test_one_run_tells_every_fault(alarms):

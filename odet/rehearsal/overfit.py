@@ -16,7 +16,7 @@ _WARM_UP = 20
 _GRADIENT_NORM = 10.0
 _LOOK_EVERY = 10
 _LOSS_FALL = 0.5
-_LOSS_GONE = 0.9
+_LOSS_GONE = 0.7
 _ENOUGH_FOUND = 0.5
 _IOU = 0.5
 
@@ -68,7 +68,7 @@ def _fall(losses: list[float]) -> float:
 
 @torch.no_grad()
 def _share_found(model: Any, batch: Any) -> float | None:
-    """Of the boxes, by as many of the best detections of their class. None if it cannot be told."""
+    """Of the boxes, by twice as many of the best detections. None if it cannot be told."""
     given = model.unpack(deepcopy(batch))
     if not {"img", "img_metas", "gt_bboxes", "gt_labels"} <= given.keys():
         return None
@@ -89,9 +89,10 @@ def _share_found(model: Any, batch: Any) -> float | None:
         by_class = result[0] if isinstance(result, tuple) else result
         if not isinstance(by_class, list):
             return None
+        least = np.sort(np.vstack(by_class)[:, 4])[-2 * len(boxes) :].min(initial=np.inf)
         for label in labels.unique().tolist():
             truth, detections = boxes[labels == label].cpu().numpy(), by_class[label]
-            best = detections[np.argsort(-detections[:, 4])[: 2 * len(truth)], :4]
+            best = detections[detections[:, 4] >= least, :4]
             hits += (bbox_overlaps(truth, best) >= _IOU).any(axis=1).tolist()
     return mean(hits) if hits else None
 

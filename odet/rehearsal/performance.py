@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from odet.checks.datasets import require_usable
+from odet.checks.model.initialisation import check_initialisation
 from odet.checks.model.parameters import check_parameter_settings
 from odet.checks.model.weights import check_initial_weights
 from odet.checks.own_code import has_users_code
@@ -138,6 +139,7 @@ class Performance:
     def _perform(self) -> None:
         is_alone = not self._options.on_all_ranks
         runs = Runs(self._root, self._faults, self._clock, self._saved, is_alone=is_alone)
+        self._faults.note(check_initialisation(self._cfg))
         self._run_unbroken(runs)
         runs.prove(self._runner_at_start)
         if self._checkpoint is not None:

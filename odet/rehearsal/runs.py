@@ -22,6 +22,14 @@ from odet.rehearsal.tour.plan import Plan, Schedule, brief_plan, whole_plan
 from odet.rehearsal.tour.tour import Crash, Tour
 from odet.reporting.log import log_traceback
 
+_NONE_LEFT = Finding(
+    "no-checkpoints",
+    "warning",
+    "checkpoint_config",
+    "Each checkpoint is deleted again, so the run would end with none.",
+    "With max_keep_ckpts, filename_tmpl needs a {} for the number.",
+)
+
 
 class Runs:
     """Call `unbroken` first."""
@@ -47,6 +55,8 @@ class Runs:
         self._say_what_was_left_out(tour)
         rate = self._root.get("optimizer", {}).get("lr") if self._has_own_hooks else None
         self._faults.note([*check_rates(tour.witness.rates, rate), *conduct.findings()])
+        if self._saved and not runner.is_mirrored and not any(map(Path.exists, self._saved)):
+            self._faults.note([_NONE_LEFT])
         tour.evaluate_if_never()
         self._first = tour.record
         self._is_rebuilt = self._has_own_hooks and _structure(runner) != structure

@@ -10,7 +10,7 @@ from mmcv.runner import HOOKS, Hook, OptimizerHook, master_only
 from mmdet.core.bbox import DeltaXYWHBBoxCoder, MaxIoUAssigner
 from mmdet.core.bbox.builder import BBOX_ASSIGNERS, BBOX_CODERS
 from mmdet.datasets import DATASETS, PIPELINES, CocoDataset
-from mmdet.models import DETECTORS, FPN, NECKS, FasterRCNN
+from mmdet.models import DETECTORS, FPN, LOSSES, NECKS, FasterRCNN
 
 
 def run(code, **names):
@@ -184,3 +184,13 @@ class CountsFrom(MaxIoUAssigner):
         result = super().assign(bboxes, gt_bboxes, gt_bboxes_ignore, gt_labels)
         result.gt_inds[result.gt_inds > 0] += self.first - 1
         return result
+
+
+@LOSSES.register_module()
+class Reduces(torch.nn.Module):
+    def __init__(self, code, loss_weight):
+        super().__init__()
+        self.code = code
+
+    def forward(self, pred, target, weight=None, avg_factor=None):
+        return eval(self.code, {"error": (pred - target).abs(), "w": weight, "n": avg_factor})

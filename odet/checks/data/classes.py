@@ -4,6 +4,8 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
+import numpy as np
+
 from odet.checks.data.subject import Subject
 from odet.data.names import fold
 from odet.data.problems import Example, Kind, Problem
@@ -155,16 +157,20 @@ def _difference(actual: list[str], expected: list[str]) -> str:
 def _check_coverage(subjects: Sequence[Subject]) -> list[Problem]:
     learnt: Counter[str] = Counter()
     scored: Counter[str] = Counter()
+    taught: set[str] = set()  # With a box that MMDetection keeps, unlike a crowd.
     for subject in subjects:
         counts = {name: subject.class_counts.get(name, 0) for name in labels_of(subject)}
         (learnt if subject.is_trained_on else scored).update(counts)
+        if subject.is_trained_on:
+            classes = subject.split.annotations.classes
+            taught.update(classes[label] for label in np.unique(subject.labels[subject.is_learnt]))
     if not learnt.total() + scored.total():
         return []
     where = subjects[0].split.where
     empty = [name for name in {**learnt, **scored} if not learnt[name] + scored[name]]
-    untrained = [(name, n) for name, n in scored.most_common() if n and not learnt[name]]
+    untrained = [(name, n) for name, n in scored.most_common() if n and name not in taught]
     weighs = untrained and untrained[0][1] >= scored.total() / 10
-    texts = (f"{name!r}: {count:,} boxes" for name, count in untrained if learnt.total())
+    texts = (f"{name!r}: {count:,} boxes" for name, count in untrained if taught)
     kind = _UNTRAINED.at("warning") if weighs else _UNTRAINED
     problems = _EMPTY.found(where, (Example(repr(name)) for name in empty))
     return problems + kind.found(where, map(Example, texts))

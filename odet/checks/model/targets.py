@@ -1,9 +1,11 @@
-"""Whether the user's assigners and box coders keep the rules that heads rely on."""
+"""Whether the user's assigners, box coders and losses keep the rules that heads rely on."""
 
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from copy import deepcopy
 from functools import partial
+from inspect import BoundArguments
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ from odet.findings import Finding
 
 _Fault = tuple[str, str] | None
 _PIXELS = 1.0
+_FAINT = 0.02
 
 
 @contextmanager
@@ -23,21 +26,24 @@ def watching_targets(model: Any, found: dict[str, Finding]) -> Iterator[None]:
     def call(part: Any, real: Any, judge: Callable[..., _Fault], *args: Any, **named: Any) -> Any:
         result = real(*args, **named)
         with suppress(Exception), torch.no_grad():  # It may take or give a form of its own.
-            if fault := judge(part, result, inspect.signature(real).bind(*args, **named).arguments):
+            if fault := judge(part, result, inspect.signature(real).bind(*args, **named)):
                 where, message = place_of(part), f"{type(part).__name__} {fault[0]}."
                 found.setdefault(where, Finding("miswired", "warning", where, message, fault[1]))
         return result
 
+    losses = {id(one) for name, one in model.named_modules() if "loss" in name.rpartition(".")[2]}
     with ExitStack() as undo:
         for part in users_parts(model):
-            for name, judge in (("assign", _judge_assignment), ("encode", _judge_encoding)):
+            judges = {"assign": _judge_assignment, "encode": _judge_encoding}
+            for name, judge in ({"forward": _judge_loss} if id(part) in losses else judges).items():
                 if inspect.ismethod(real := getattr(part, name, None)):
                     setattr(part, name, partial(call, part, real, judge))
                     undo.callback(delattr, part, name)
         yield
 
 
-def _judge_assignment(assigner: Any, result: Any, given: dict[str, Any]) -> _Fault:
+def _judge_assignment(assigner: Any, result: Any, call: BoundArguments) -> _Fault:
+    given = call.arguments
     remedy = "gt_inds counts boxes from 1; 0 is background, and -1 is ignored."
     is_positive = result.gt_inds > 0
     owners = result.gt_inds[is_positive] - 1
@@ -51,11 +57,28 @@ def _judge_assignment(assigner: Any, result: Any, given: dict[str, Any]) -> _Fau
     return None
 
 
-def _judge_encoding(coder: Any, encoded: Any, given: dict[str, Any]) -> _Fault:
-    priors, boxes = given.values()
+def _judge_encoding(coder: Any, encoded: Any, call: BoundArguments) -> _Fault:
+    priors, boxes = call.arguments.values()
     decoded = coder.decode(priors, encoded)
     error = (decoded - boxes).abs().amax(dim=-1).median()
     if decoded.shape == boxes.shape and error > _PIXELS:
         fault = f"decodes its own targets about {error:.0f} pixels off their boxes"
         return fault, "decode() must undo encode()."
+    return None
+
+
+def _judge_loss(loss: Any, value: Any, call: BoundArguments) -> _Fault:
+    given = dict(zip(call.signature.parameters, call.args, strict=False)) | call.kwargs
+
+    def ignores(name: str, factor: int) -> bool:
+        twin = deepcopy(loss, {id(loss.forward): None})  # It may keep state.
+        return bool(type(loss).forward(twin, **given | {name: given[name] * factor}) == value != 0)
+
+    weight = given.get("weight")
+    if torch.is_tensor(weight) and not weight.all() and ignores("weight", 0):
+        return "ignores `weight`, and so trains on anchors that have no target", "Apply it."
+    # One that divides by a count of its own is as large as any other.
+    if given.get("avg_factor") and value < _FAINT and ignores("avg_factor", 2):
+        fault = f"ignores `avg_factor`, and is only {float(value):.1g}"
+        return fault, "Divide the sum by it: a mean over all anchors is far too small."
     return None

@@ -70,6 +70,7 @@ class Trial:
                     self._draw(index, seed=self.draws)
             finally:
                 self._judge_losses(transforms)
+                self._judge_pictures(transforms)
             with at_largest_scale([watched.transform for watched in transforms]) as has_choice:
                 for pick in (pick for pick in picks if has_choice and pick.is_extreme):
                     self._draw(pick.index, seed=self.draws)
@@ -180,6 +181,15 @@ class Trial:
                     "Loosen its condition: an object that loses its box is learnt as background."
                 )
                 self._add(watched, "warning", f"keeps {kept} of {given} boxes", remedy)
+
+    def _judge_pictures(self, transforms: list[Watched]) -> None:
+        for watched in transforms:
+            if watched.counts["dark_pictures"] > 0.9 * watched.counts["calls"] > 2:
+                remedy = "Of a 16-bit file, only the top 8 bits are read. Scale the values up."
+                self._add(watched, "warning", "loads pictures that are almost black", remedy)
+            if watched.counts["padded_flips"]:
+                fault = "mirrors a padded picture, but its boxes as if it had no padding"
+                self._add(watched, "warning", fault, "Put it before Pad.")
 
     def _add(self, culprit: Watched, severity: Severity, fault: str, remedy: str) -> None:
         finding = Finding("bad-sample", severity, culprit.key, f"{culprit.name} {fault}.", remedy)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from mmdet.datasets.pipelines import RandomFlip
 
 from odet.checks.own_code import is_users
 from odet.checks.samples.layers import with_pipelines
@@ -16,6 +17,7 @@ from odet.checks.samples.view import View
 from odet.config.sections import Section
 
 _INPUTS_KEPT = 4
+_DARK = 16
 
 
 @dataclass
@@ -81,9 +83,14 @@ class Watched:
             self.counts.update(boxes_in=len(boxes))
             return None
         after = View.of(result)
-        if self._log.paint and before.pixels is None and after.pixels is not None:
-            colour = np.resize(self._log.paint, after.pixels.shape[2:])
-            result["img"] = np.full_like(after.pixels, colour)
+        if before.pixels is None and after.pixels is not None:
+            is_dark = after.pixels.dtype == np.uint8 and after.pixels.max() < _DARK
+            self.counts.update(dark_pictures=int(is_dark))
+            if self._log.paint:
+                colour = np.resize(self._log.paint, after.pixels.shape[2:])
+                result["img"] = np.full_like(after.pixels, colour)
+        if isinstance(self.transform, RandomFlip):
+            self.counts.update(padded_flips=_flips_padding(after))
         if after.boxes is not None:
             self.counts.update(boxes_in=len(boxes), boxes_out=len(after.corners))
             self.counts.update(new_pictures=after.pixels is not before.pixels)
@@ -102,6 +109,14 @@ class Watched:
 
     def _holds(self, culprit: tuple["Watched", str] | None) -> bool:
         return culprit is not None and culprit[0].key.startswith(f"{self.key}.")
+
+
+def _flips_padding(view: View) -> bool:
+    """RandomFlip mirrors the whole picture, but its boxes within `img_shape`."""
+    if not view.facts.get("flip") or view.pixels is None:
+        return False
+    axes = {"horizontal": [1], "vertical": [0]}.get(view.facts["flip_direction"], [0, 1])
+    return any(view.pixels.shape[axis] > view.facts["img_shape"][axis] for axis in axes)
 
 
 def _keys(sample: Any) -> set[str]:

@@ -4,9 +4,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
+from mmcv.runner import HOOKS, EMAHook
+from mmdet.core.hook import LinearMomentumEMAHook
+
+from odet.config.components import is_kind
 from odet.config.sections import Section
 from odet.config.settings import runner_settings
 from odet.findings import Finding
+
+_DEFAULT_MOMENTUM = 0.0002
+_STALE = 0.3
 
 
 @dataclass(frozen=True)
@@ -65,3 +72,20 @@ def check_timeline(root: Section, steps_per_epoch: int | None) -> Iterator[Findi
                 f"and the whole run has {timeline.epochs}.",
                 "Shorten it along with the run.",
             )
+        if timeline.steps and (share := _share_of_first_weights(hook, timeline.steps)) > _STALE:
+            yield Finding(
+                "short-run",
+                "warning",
+                hook.key_of("momentum"),
+                f"After the run's {timeline.steps:,} steps, the averaged weights, which are saved "
+                f"and scored, are still {share:.0%} the initial ones.",
+                f"Raise it to about {10 / timeline.steps:.1g}, or use ExpMomentumEMAHook.",
+            )
+
+
+def _share_of_first_weights(hook: Section, steps: int) -> float:
+    """These two hooks never forget faster than their momentum says."""
+    if not is_kind(hook.values, HOOKS, (EMAHook, LinearMomentumEMAHook)):
+        return 0
+    interval = hook.get("interval", 1)
+    return (1 - hook.get("momentum", _DEFAULT_MOMENTUM) ** interval) ** (steps / interval)
