@@ -363,7 +363,10 @@ def test_a_sound_config_has_no_finding(found, text):
     assert not found(text)
 
 
-@pytest.mark.parametrize("base", [RETINANET, VOC, YOLOX, DETR, "mmdet::ssd/ssd300_coco.py"])
+ZOO = ("mmdet::ssd/ssd300_coco.py", "mmdet::panoptic_fpn/panoptic_fpn_r50_fpn_1x_coco.py")
+
+
+@pytest.mark.parametrize("base", [RETINANET, VOC, YOLOX, DETR, *ZOO])
 def test_a_child_of_the_zoo_has_no_finding(found, base):
     assert not found(base=base)
 

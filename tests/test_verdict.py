@@ -129,6 +129,11 @@ FAULTS = {
         "error crash",
         "step 2,300",
     ),
+    "hook that forgets the wrapper": (
+        hook(after_run="runner.model.neck"),
+        "error crash",
+        "runner.model.module.neck",
+    ),
     "hook after the run": (hook(after_run="runner.modle"), "error crash", "after_run"),
     "hook that reads a score too early": (
         "evaluation = dict(interval=3)\n"

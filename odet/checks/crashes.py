@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import ParseError
 
-from odet.checks.tracebacks import describe, first_cause, frames_of, is_users_file
+from odet.checks.tracebacks import describe, first_cause, frames_of, is_users_file, place
 from odet.config.components import parameter_names, registries
 from odet.config.sections import Section, flatten
 from odet.config.splits import sources
@@ -24,6 +24,7 @@ _UNEXPECTED_ARGUMENT = re.compile(r"(\w+)(?:\.\w+)?\(\) got an unexpected keywor
 _POLICY_HOOK = re.compile(r"(\w+)((?:Lr|Momentum)UpdaterHook)")
 _UNUSABLE_METRIC = re.compile(r"'(metric \S+ is not supported|\w+ is not in results)'")
 _UNLOGGABLE = re.compile(r"(<class .+>) is unsupported for json dump")
+_OF_THE_WRAPPER = re.compile(r"'OnDevice' object has no attribute '(\w+)'")
 _NO_SUCH_FILE = re.compile(r"No such file or directory: '(.+)'")
 _MESSAGE_LINES = 6
 
@@ -44,7 +45,8 @@ def diagnose(error: BaseException, cfg: Any = None) -> Finding:
     )
     if (picture := picture_in(cause)) and picture not in f"{finding.where} {finding.message}":
         finding = replace(finding, message=f"{finding.message}\n{PICTURE_NOTE}{picture}")
-    names_a_key = finding.where.split(".")[0] in root.values and not Path(finding.where).exists()
+    is_a_file = Path(finding.where.partition(":")[0]).exists()
+    names_a_key = finding.where.split(".")[0] in root.values and not is_a_file
     return finding.within(cfg.filename) if names_a_key else finding
 
 
@@ -175,18 +177,21 @@ def _crash(error: BaseException) -> Finding:
     lines = describe(cause).splitlines()[:_MESSAGE_LINES]
     if shown.line:
         lines.append(f"in {shown.name}: {shown.line}")
-    if shown is not frames[-1]:
+    if shown is not frames[-1] and frames[-1].name != "__getattr__":
         lines.append(f"raised below it, at {frames[-1].filename}:{frames[-1].lineno}")
     finding = Finding(
         "crash",
         "error",
-        f"{shown.filename}:{shown.lineno}",
+        place(shown.filename, shown.lineno),
         "\n".join(lines),
         "--pdb stops there. The .log file in the work folder has the whole traceback.",
     )
     if isinstance(cause, ModuleNotFoundError):
         remedy = f"Install the package that provides {cause.name}."
         return replace(finding, code="missing-module", remedy=remedy)
+    if wrapped := _OF_THE_WRAPPER.match(str(cause)):
+        remedy = f"runner.model wraps the detector. Use runner.model.module.{wrapped[1]}."
+        return replace(finding, remedy=remedy)
     return finding
 
 

@@ -4,7 +4,7 @@ import inspect
 from functools import cache
 from typing import Any
 
-from odet.checks.tracebacks import is_users_file
+from odet.checks.tracebacks import is_users_file, place
 from odet.config.components import registries
 from odet.config.sections import Section
 
@@ -49,7 +49,7 @@ def place_of(component: Any) -> str:
     """The file and line of the user's class."""
     cls = users_classes(component)[0]
     try:
-        return f"{inspect.getfile(cls)}:{inspect.getsourcelines(cls)[1]}"
+        return place(inspect.getfile(cls), inspect.getsourcelines(cls)[1])
     except (OSError, TypeError):
         return cls.__name__
 

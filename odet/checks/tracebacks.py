@@ -29,6 +29,12 @@ def is_users_file(file: str) -> bool:
     return path.is_file() and not any(map(path.is_relative_to, _LIBRARY_FOLDERS))
 
 
+def place(file: str, line: int | None) -> str:
+    """From the working directory, if the file is under it."""
+    path = Path(file)
+    return f"{path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else file}:{line}"
+
+
 def first_cause(error: BaseException) -> BaseException:
     return _links(error)[-1]
 

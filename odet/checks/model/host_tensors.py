@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from odet.checks.own_code import is_users
-from odet.checks.tracebacks import is_users_file
+from odet.checks.tracebacks import is_users_file, place
 from odet.findings import Finding
 
 _FACTORIES = {
@@ -82,7 +82,7 @@ class HostTensors(TorchFunctionMode):
         frame: Any = sys._getframe()
         while frame.f_back and not _is_users_file(frame.f_code.co_filename):
             frame = frame.f_back
-        where = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+        where = place(frame.f_code.co_filename, frame.f_lineno)
         message = f"On a GPU this would crash: the tensor from {origin} stays on the CPU."
         remedy = "Make it with x.new_tensor(...) or device=x.device, or use register_buffer."
         self._found.setdefault(origin, Finding("wrong-device", "warning", where, message, remedy))

@@ -40,6 +40,8 @@ _AVERAGING = _Range("custom_hooks", "momentum", 0, 0.5, "0.0002: it is the new w
 
 def check_values(root: Section) -> Iterator[Finding]:
     for section in in_force(root):
+        if "panoptic" in section.key.split("."):
+            continue  # A panoptic map has no ranking, and keeps only what is sure.
         ranges = [one for one in _RANGES if one.within in section.key.split(".")]
         ranges += [_COUPLED_DECAY] * is_kind(section.values, OPTIMIZERS, SGD)
         ranges += [_AVERAGING] * is_kind(section.values, HOOKS, (EMAHook, BaseEMAHook))

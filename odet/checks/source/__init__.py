@@ -9,6 +9,7 @@ from odet.checks.model.losses import on_several_devices
 from odet.checks.own_code import users_classes_in
 from odet.checks.source.collectives import lone_collectives
 from odet.checks.source.lost_results import lost_results
+from odet.checks.tracebacks import place
 from odet.config.sections import Section
 from odet.findings import Finding
 
@@ -20,7 +21,7 @@ def check_source(root: Section, world_size: int | None) -> Iterator[Finding]:
             yield Finding(
                 "lone-collective",
                 severity,
-                f"{file}:{call.lineno}",
+                place(file, call.lineno),
                 f"{name} calls {ast.unparse(call.func)} on some ranks only: they hang. {devices}",
                 "Make the call on every rank, and keep only the output to rank 0.",
             )
@@ -28,7 +29,7 @@ def check_source(root: Section, world_size: int | None) -> Iterator[Finding]:
             yield Finding(
                 "lost-result",
                 "warning",
-                f"{file}:{call.lineno}",
+                place(file, call.lineno),
                 f"In {name}, {ast.unparse(call)} makes a new array, which is thrown away.",
                 "Assign the result, or use the form that works in place, such as mul_().",
             )
