@@ -176,7 +176,7 @@ def test_a_picture_that_cannot_be_decoded_is_named(train, split, workers):
     picture = sorted(Path("data", split).iterdir())[2]
     picture.write_bytes(b"not a picture")
     output = train("-o", f"data.workers_per_gpu={workers}", status=1)
-    assert output.count(f"While loading the picture {picture}") == 1
+    assert output.count(f"error [damaged-picture] {picture}") == 1
 
 
 @pytest.mark.parametrize(

@@ -224,6 +224,11 @@ FAULTS = {
         "error crash",
         "AssertionError",
     ),
+    "counter that starts in the class": (
+        "model = dict(neck=dict(type='FailsAtTheFifthCall'))",
+        "error non-finite-loss",
+        "step 5",
+    ),
     "unused layer": (
         model(built="self.neck.spare = torch.nn.Linear(2, 2)"),
         "warning unused-parameter",
@@ -700,6 +705,29 @@ def test_a_finding_can_be_silenced_but_a_crash_cannot(rehearse):
     report = rehearse(variant(settings))
     assert (report["verdict"], report["silenced"][0]["code"]) == ("pass", "unused-parameter")
     assert rehearse(variant(settings + hook(after_run="1 / 0")))["verdict"] == "fail"
+
+
+def test_the_terminal_explains_silence_and_strictness(cli):
+    config = variant("optimiser = 1\nlr_config = dict(warmup_iters=500)")
+    silence = "ignore_findings=[long-warmup,unread-seting]"
+    output = cli("train", config, "--debug", "--strict", "-o", silence).output
+    assert "Silenced by ignore_findings: long-warmup (1)" in output
+    assert "has 'unread-seting', which is not this code" in output
+    assert "Verdict: fail, because of --strict" in output
+
+
+@pytest.mark.parametrize(
+    ("setting", "words"), [("=5", "dict("), (".steps=2.5", "whole"), (".step=9", "'steps'")]
+)
+def test_a_bad_budget_is_named(alarms, setting, words):
+    assert words in alarms("", "-o", f"debug_config{setting}")["error bad-config"]
+
+
+def test_a_rehearsal_does_not_pass_for_a_replay(train, cli):
+    config = variant(OWN + "model = dict(neck=dict(type='FailsAtTheFifthCall'))")
+    train(config=config, status=1)
+    outcome = cli("train", "tiny.py", "--resume-from", "run/replay/step_5.pth")
+    assert (outcome.status, "[cannot-resume]" in outcome.output) == (1, True)
 
 
 def test_hooks_see_every_step_of_a_short_run_and_the_model_few(rehearse):

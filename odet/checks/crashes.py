@@ -40,6 +40,7 @@ def diagnose(error: BaseException, cfg: Any = None) -> Finding:
         or _unreadable_annotations(cause, root)
         or _unknown_metric(cause)
         or _unloggable_value(cause)
+        or _undecodable_picture(cause)
         or _missing_file(cause, root)
         or _crash(error)
     )
@@ -150,6 +151,16 @@ def _unloggable_value(error: BaseException) -> Finding | None:
     )
 
 
+def _undecodable_picture(error: BaseException) -> Finding | None:
+    """OpenCV gives None for one, over which MMDetection's loader then trips."""
+    if not (picture := picture_in(error)) or "'NoneType' object" not in describe(error):
+        return None
+    if not frames_of(error)[-1].filename.endswith("loading.py"):
+        return None
+    remedy = "Restore it, or take it out of the annotations. `odet check` finds all such files."
+    return Finding("damaged-picture", "error", picture, "It cannot be decoded.", remedy)
+
+
 def _missing_file(error: BaseException, root: Section) -> Finding | None:
     match = _NO_SUCH_FILE.search(describe(error))
     if match is None:
@@ -184,7 +195,7 @@ def _crash(error: BaseException) -> Finding:
         "error",
         place(shown.filename, shown.lineno),
         "\n".join(lines),
-        "--pdb stops there. The .log file in the work folder has the whole traceback.",
+        "--pdb stops there. The run's .log file has the whole traceback.",
     )
     if isinstance(cause, ModuleNotFoundError):
         remedy = f"Install the package that provides {cause.name}."

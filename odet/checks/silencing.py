@@ -3,10 +3,11 @@
 import re
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from odet.config.sections import Section
-from odet.findings import Finding, OdetError
+from odet.findings import Finding, OdetError, near_names
 
 SETTING = "ignore_findings"
 _CODE = re.compile(r"[a-z0-9]+(-[a-z0-9]+)*")
@@ -20,7 +21,13 @@ def split_silenced(
     kept: list[Finding] = []
     silenced: list[Finding] = []
     for finding in findings:
-        (silenced if finding.code in codes else kept).append(finding)
+        if finding.code in codes:
+            silenced.append(finding)
+        elif near := near_names(finding.code, codes, 0.9):
+            hint = f"{SETTING} has {near[0]!r}, which is not this code."
+            kept.append(replace(finding, remedy=f"{finding.remedy} {hint}"))
+        else:
+            kept.append(finding)
     return kept, silenced
 
 

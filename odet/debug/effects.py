@@ -1,6 +1,6 @@
 """The flags' defaults, and a small function for each flag."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping
 
 from mmcv.runner import (
     HOOKS,
@@ -50,20 +50,21 @@ def apply_flags(root: Section, but: Container[str] = ()) -> None:
 
 def limit(root: Section, name: str) -> int:
     """How much counts as little: `debug_config`'s number, or the default."""
-    limits = {**_DEFAULT_LIMITS, **root.get("debug_config", {})}
-    for key, value in limits.items():
-        if key not in _DEFAULT_LIMITS or type(value) is not int or value < 1:
-            raise OdetError(
-                f"{key}={value!r} is not a limit.",
-                code="bad-config",
-                where=f"debug_config.{key}",
-                remedy=did_you_mean(
-                    key,
-                    _DEFAULT_LIMITS.keys() - {key},
-                    f"Set one of {list(_DEFAULT_LIMITS)} to 1 or more.",
-                ),
-            )
-    return limits[name]
+    given = root.get("debug_config", {})
+    if not isinstance(given, Mapping):
+        raise _bad_limit("debug_config", f"It is {given!r}.", "Write dict(steps=5000) or the like.")
+    for key, value in given.items():
+        where = f"debug_config.{key}"
+        if key not in _DEFAULT_LIMITS:
+            remedy = did_you_mean(key, _DEFAULT_LIMITS, f"Choose from {list(_DEFAULT_LIMITS)}.")
+            raise _bad_limit(where, "There is no such setting.", remedy)
+        if type(value) is not int or value < 1:
+            raise _bad_limit(where, f"It is {value!r}.", "Give a whole number, 1 or more.")
+    return given.get(name, _DEFAULT_LIMITS[name])
+
+
+def _bad_limit(where: str, message: str, remedy: str) -> OdetError:
+    return OdetError(message, code="bad-config", where=where, remedy=remedy)
 
 
 def train_with_val_dataset(root: Section) -> None:

@@ -41,3 +41,6 @@ class Snapshot:
         self.restore_buffers()
         for module, attributes in zip(self._modules, self._attributes, strict=True):
             vars(module).update({k: value for k, value in attributes.items() if is_plain(value)})
+            for name in vars(module).keys() - attributes.keys():
+                if is_plain(getattr(type(module), name, None)):  # It began at its class's value.
+                    del vars(module)[name]

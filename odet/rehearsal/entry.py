@@ -26,7 +26,8 @@ def run_rehearsal(source: ConfigSource, options: Options) -> Report:
     name, cfg, origins = config_name(source), None, None
     run_folder = options.run_folder(name)
     ranks = f" on {world_size()} ranks" if options.on_all_ranks else ""
-    say(f"Rehearsing {name}{ranks}.", "bold")
+    devices = f", for a run on {options.world_size} devices" * ((options.world_size or 1) > 1)
+    say(f"Rehearsing {name}{ranks or devices}.", "bold")
     try:
         preflight(source)
         from odet.rehearsal.performance import Performance  # Needs what `preflight` imports.

@@ -6,6 +6,7 @@ from pathlib import Path
 from rich.table import Table
 from rich.text import Text
 
+from odet.checks.silencing import silenced_text
 from odet.config.sections import Change
 from odet.rehearsal.report import Report
 from odet.reporting.terminal import console, show_list, show_outcome
@@ -27,6 +28,8 @@ def show_report(report: Report, file: Path) -> None:
     if report.verdict != "fail":  # After a fault these would only bury it; the file has them.
         show_list("Changed for the rehearsal", _change_lines(report.changes))
         show_list("Not tested", report.untested)
+    if report.silenced:
+        console.print(f"\n{silenced_text(report.silenced)}", style="dim")
     show_outcome(report.findings, report.verdict, file)
 
 

@@ -1,12 +1,12 @@
 """Lines and findings on the terminal. Users' text is never read as markup."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from rich.console import Console
 from rich.text import Text
 
 from odet.cluster.launchers import rank
-from odet.findings import SEVERITIES, Finding, Verdict
+from odet.findings import SEVERITIES, Finding, Verdict, verdict_of
 
 SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold blue"}
 _VERDICT_STYLES = {"pass": "bold green", "warn": "bold yellow", "fail": "bold red"}
@@ -42,11 +42,11 @@ def show_findings(findings: Iterable[Finding]) -> None:
         console.print(finding_text(finding))
 
 
-def show_outcome(findings: Iterable[Finding], verdict: Verdict, file: object) -> None:
+def show_outcome(findings: Sequence[Finding], verdict: Verdict, file: object) -> None:
     show_findings(findings)
-    console.print(
-        Text.assemble("\n", (f"Verdict: {verdict}", _VERDICT_STYLES[verdict]), f"  ({file})")
-    )
+    why = "" if verdict == verdict_of(findings, strict=False) else ", because of --strict"
+    line = (f"Verdict: {verdict}{why}", _VERDICT_STYLES[verdict])
+    console.print(Text.assemble("\n", line, f"  ({file})"))
 
 
 def show_list(title: str, lines: Iterable[str]) -> None:

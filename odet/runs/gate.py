@@ -1,6 +1,7 @@
 """What a real run does with the findings of its checks: silence, place, show, or stop."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from odet.checks.silencing import silenced_text, split_silenced
 from odet.cluster.ranks import is_main
@@ -41,6 +42,8 @@ class Gate:
 
     def _end_with(self, worst: Finding | None, *, may_stop: bool) -> None:
         if worst is not None and may_stop:
+            if worst.severity != "error":
+                worst = replace(worst, remedy=f"{worst.remedy} --strict stops for any warning.")
             raise OdetError.of(worst)  # `entry.diagnosed` places it.
         if worst is not None:
             self._show(worst)

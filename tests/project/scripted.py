@@ -194,3 +194,12 @@ class Reduces(torch.nn.Module):
 
     def forward(self, pred, target, weight=None, avg_factor=None):
         return eval(self.code, {"error": (pred - target).abs(), "w": weight, "n": avg_factor})
+
+
+@NECKS.register_module()
+class FailsAtTheFifthCall(FPN):
+    calls = 0
+
+    def forward(self, maps):
+        self.calls += self.training
+        return [level * (np.nan if self.calls == 5 else 1) for level in super().forward(maps)]

@@ -44,6 +44,6 @@ class Counters:
         return {
             (module, name): float(value)
             for module in self._modules
-            for name, value in (vars(module) | module._buffers).items()
+            for name, value in {**vars(type(module)), **vars(module), **module._buffers}.items()
             if type(value) is int or (isinstance(value, torch.Tensor) and value.numel() == 1)
         }
