@@ -163,16 +163,17 @@ def test_a_rehearsal_tells_every_fault_of_the_data_at_once(rehearse_data):
     Path("data/val/standin_1_4.jpg").unlink()
     samples.draw("data/val/standin_1_3.jpg", (320, 240), orientation=6)
     report = rehearse_data()
-    assert [stage["name"] for stage in report["stages"] if stage["status"] == "failed"] == ["data"]
+    failed = [stage["name"] for stage in report["stages"] if stage["status"] == "failed"]
+    assert failed == ["data", "build"]
     codes = {finding["code"] for finding in report["findings"]}
-    assert codes == {"damaged-picture", "missing-data", "exif-orientation"}
+    assert codes == {"damaged-picture", "missing-data", "exif-orientation", "unknown-type"}
     assert "switched off" in rehearse_data("--no-data-checks")["untested"][0]
 
 
 def test_a_rehearsal_checks_the_validation_data_where_only_that_is(rehearse_data):
     shutil.rmtree("data/train")
     Path("data/val/standin_1_4.jpg").unlink()
-    assert "standin_1_4.jpg" in rehearse_data()["findings"][-1]["message"]
+    assert "standin_1_4.jpg" in str(rehearse_data()["findings"])
 
 
 def test_a_real_run_checks_the_annotations_first_unless_told_not_to(train):

@@ -11,7 +11,7 @@ from odet.compat.config_files import zoo_folder
 
 OUR_FLAGS = {
     "train": "-o --debug --device --no-data-checks --nproc --odps --overwrite --pdb --strict "
-    "--trust-checkpoint --world-size",
+    "--trust-checkpoint --world-size --overfit",
     "test": "-o --device --nproc --odps --pdb --trust-checkpoint",
 }
 

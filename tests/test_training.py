@@ -128,7 +128,8 @@ def test_a_failure_is_recorded_and_keeps_the_list(train):
 
 def test_a_run_on_cut_data_stays_under_debug_and_says_so(train):
     os.environ["LESS_DATA"] = "1"
-    lines = train("-o", "checkpoint_config.out_dir=elsewhere", *ONE_EPOCH).splitlines()
+    settings = ("checkpoint_config.out_dir=elsewhere", "lr_config=None")
+    lines = train("--cfg-options", *settings, *ONE_EPOCH).splitlines()
     assert "LESS_DATA" in lines[0]
     assert "LESS_DATA" in lines[-1]
     assert [path.name for path in Path("run").iterdir()] == ["debug"]
@@ -166,7 +167,7 @@ def test_the_users_own_runner_keeps_its_methods(train):
 
 
 def test_a_rehearsal_leaves_the_process_fit_for_a_whole_real_run():
-    cfg = odet.load_config(variant(RECORDED), {"data.samples_per_gpu": 5})
+    cfg = odet.load_config(variant(RECORDED), {"data.samples_per_gpu": 5, "lr_config.warmup": None})
     before = dict(os.environ), dict(NORM_LAYERS.module_dict), cfg.pretty_text
     assert odet.rehearse(cfg).verdict == "pass"
     take_events()

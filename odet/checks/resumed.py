@@ -7,10 +7,6 @@ from odet.findings import Finding
 
 
 def check_resumed(saved: Checkpoint, root: Section) -> list[Finding]:
-    if saved.state.get("replay"):
-        message = f"{saved.name} holds a step to replay, which a rehearsal does not do."
-        remedy = "Leave --debug out. Without a GPU, add --device cpu."
-        return [Finding("cannot-resume", "error", "resume_from", message, remedy)]
     runner, progress = runner_settings(root), saved.progress
     epochs = runner.get("max_epochs")
     done, unit = (progress.epoch, "epochs") if epochs else (progress.iter, "steps")

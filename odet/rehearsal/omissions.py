@@ -23,6 +23,10 @@ def take_resumed_checkpoint(root: Section, faults: Faults) -> Checkpoint | None:
     if name is None or not _is_here(name := find_checkpoint(name), "resume_from", faults):
         return None
     saved = Checkpoint.read(name)
+    if saved.state.get("replay"):
+        message = f"{name} holds a step to replay, which a rehearsal does not do."
+        remedy = "Leave --debug out. Without a GPU, add --device cpu."
+        faults.note([Finding("cannot-resume", "error", "resume_from", message, remedy)])
     faults.untested(f"going on from step {saved.progress.iter} of {name}")
     return saved
 

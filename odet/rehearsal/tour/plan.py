@@ -10,6 +10,7 @@ from odet.config.sections import Section
 from odet.config.settings import runner_settings
 
 _OPENING = 10
+_MOST_EPOCHS = 1000
 _NOTABLE_PARTS = 12
 _NUMBERS_OF_THE_MODEL = 6
 
@@ -69,7 +70,8 @@ def whole_plan(
     """Each epoch's first and last step. Then, up to `budget`, those that the numbers may mean."""
     total, last = schedule.total_steps, schedule.total_steps - 1
     notable = _notable(schedule, sorted(of_model, reverse=True))
-    boundaries = chain.from_iterable(map(schedule.bounds, range(schedule.epochs or 0)))
+    epochs = range(min(schedule.epochs or 0, _MOST_EPOCHS))
+    boundaries = chain.from_iterable(map(schedule.bounds, epochs))
     due = (*range(_OPENING), *boundaries, *notable, schedule.resume_step, last)
     steps = {step: Need.NAMED for step in due if 0 <= step < total}
     # A long schedule's boundaries must not crowd out all the rest.
@@ -83,6 +85,8 @@ def whole_plan(
         for step in wished:
             if len(steps) < room and 0 <= step < total:
                 steps.setdefault(step, need)
+    for epoch in {step // schedule.steps_per_epoch for step in steps if schedule.epochs}:
+        steps |= dict.fromkeys(schedule.bounds(epoch), Need.NAMED)  # Those past the most.
     return Plan(schedule, steps, frozenset({0, min(1, last), last}), notable=notable)
 
 
