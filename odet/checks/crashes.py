@@ -110,7 +110,7 @@ def _unknown_argument(error: BaseException, root: Section) -> Finding | None:
 def _unreadable_annotations(error: BaseException, root: Section) -> Finding | None:
     if not isinstance(error, json.JSONDecodeError | ParseError | UnicodeDecodeError):
         return None
-    frames = [frame.f_locals for frame, _ in traceback.walk_tb(error.__traceback__)]
+    frames = _variables(error)
     # Parsers do not say which file they were given, but the data set that called them knows.
     files = (names.get(name) for names in reversed(frames) for name in ("xml_path", "ann_file"))
     file = next(filter(None, files), None)
@@ -137,8 +137,7 @@ def _unknown_metric(error: BaseException) -> Finding | None:
 def _unloggable_value(error: BaseException) -> Finding | None:
     """MMCV's logger says only the type of what it cannot write."""
     match = _UNLOGGABLE.fullmatch(str(error))
-    frames = (frame.f_locals for frame, _ in traceback.walk_tb(error.__traceback__))
-    logged = next((names["log_dict"] for names in frames if "log_dict" in names), None)
+    logged = next((names["log_dict"] for names in _variables(error) if "log_dict" in names), None)
     if match is None or logged is None:
         return None
     names = [name for name, value in logged.items() if str(type(value)) == match[1]] or list(logged)
@@ -204,6 +203,11 @@ def _crash(error: BaseException) -> Finding:
         remedy = f"runner.model wraps the detector. Use runner.model.module.{wrapped[1]}."
         return replace(finding, remedy=remedy)
     return finding
+
+
+def _variables(error: BaseException) -> list[dict[str, Any]]:
+    """Of each frame that the error passed, outermost first."""
+    return [frame.f_locals for frame, _ in traceback.walk_tb(error.__traceback__)]
 
 
 def _keys_of(root: Section, wanted: Callable[[str, Any], bool]) -> list[str]:

@@ -17,15 +17,16 @@ from odet.config.load import copy_config
 
 def build_model(cfg: Config, *, for_training: bool) -> nn.Module:
     """For training, with its initial weights; otherwise for a checkpoint to fill."""
+    cfg = copy_config(cfg)
     model = bare_detector(cfg)
     if for_training:
         model.init_weights()
-    rfnext_init_model(model, copy_config(cfg))
+    rfnext_init_model(model, cfg)
     return model
 
 
 def bare_detector(cfg: Config) -> Any:
-    cfg = copy_config(cfg)  # Detectors write into the settings that they are given.
+    """Give it a copy: detectors write into their settings."""
     return build_detector(cfg.model, train_cfg=cfg.get("train_cfg"), test_cfg=cfg.get("test_cfg"))
 
 

@@ -262,10 +262,8 @@ class Runner(BaseRunner):
             return
         states = stored if isinstance(self.optimizer, dict) else {"": stored}
         for name, optimizer in self.optimizers.items():
-            then, now = (
-                [len(group["params"]) for group in groups]
-                for groups in (states[name]["param_groups"], optimizer.param_groups)
-            )
+            then = state.group_sizes(states[name]["param_groups"])
+            now = state.group_sizes(optimizer.param_groups)
             if then != now:
                 raise OdetError(
                     f"Its optimizer's groups have {some_of(then)} parameters, "

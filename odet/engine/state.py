@@ -83,6 +83,14 @@ def restore_gradients(model: nn.Module, gradients: dict[str, torch.Tensor]) -> N
             parameter.grad = gradients[name].to(parameter.device, copy=True)
 
 
+def all_groups(optimizers: Iterable[Optimizer]) -> list[dict[str, Any]]:
+    return [group for optimizer in optimizers for group in optimizer.param_groups]
+
+
+def group_sizes(groups: Iterable[dict[str, Any]]) -> list[int]:
+    return [len(group["params"]) for group in groups]
+
+
 def group_settings(optimizer: Optimizer) -> list[dict[str, Any]]:
     """The rate and other settings of each parameter group, as they are now."""
     return [
@@ -117,7 +125,7 @@ def restore_optimizer(
 def least_checkpoint_size(model: nn.Module, optimizers: Iterable[Optimizer]) -> int:
     """In bytes, before any step: the weights, and one moment for each of a group's decay rates."""
     size = sum(value.nbytes for value in model.state_dict().values() if torch.is_tensor(value))
-    for group in (group for optimizer in optimizers for group in optimizer.param_groups):
+    for group in all_groups(optimizers):
         moments = len(group.get("betas", ())) or bool(group.get("momentum"))
         size += moments * sum(p.nbytes for p in group["params"] if p.requires_grad)
     return size

@@ -10,6 +10,7 @@ import torch
 from mmdet.core.evaluation.bbox_overlaps import bbox_overlaps
 from torch.nn.utils import clip_grad_norm_
 
+from odet.engine.state import all_groups
 from odet.findings import Finding
 
 _WARM_UP = 20
@@ -24,7 +25,7 @@ _IOU = 0.5
 def overfit(runner: Any, most_steps: int, advance: Callable[[], None]) -> Finding:
     """On a fresh runner. Its hooks prepare the first step, and have no part in the rest."""
     batch = runner.data_batch = runner.train_loader.batch_at(0)
-    groups = [group for one in runner.optimizers.values() for group in one.param_groups]
+    groups = all_groups(runner.optimizers.values())
     rates = [group["lr"] for group in groups]
     runner.model.train()
     runner.mode, runner._max_iters = (

@@ -14,7 +14,7 @@ from odet.findings import Finding, Severity, some_of
 
 _PRECIOUS = re.compile("best|(^|_)ema|shadow|avg|average|running|moving|queue|bank", re.IGNORECASE)
 _MODULE_REMEDY = "Keep all state in parameters and persistent buffers."
-_HOOK_REMEDY = "Give the hook state_dict() and load_state_dict(state) methods."
+HOOK_REMEDY = "Give the hook state_dict() and load_state_dict(state) methods."
 
 
 class StateRecorder(EngineHook):
@@ -41,7 +41,7 @@ class StateRecorder(EngineHook):
         for part in (*self._hooks, *filter(is_users, runner.model.modules())):
             own = {name: vars(part)[name] for name in names_used_by(part) & vars(part).keys()}
             self.state[type(part).__name__] = _sums(dict(sorted(own.items())))
-            remedy = _MODULE_REMEDY if isinstance(part, nn.Module) else _HOOK_REMEDY
+            remedy = _MODULE_REMEDY if isinstance(part, nn.Module) else HOOK_REMEDY
             self.places[type(part).__name__] = place_of(part), remedy
 
 
@@ -86,6 +86,6 @@ def compare_rates(unbroken: Mapping[int, float], resumed: Mapping[int, float]) -
         if abs(rate - unbroken.get(step, rate)) > 1e-6 * abs(rate):
             message = f"At step {step + 1:,}, the rate is {unbroken[step]:.3g}, "
             message += f"but {rate:.3g} in a resumed run."
-            remedy = f"Compute it from runner.iter or runner.epoch alone. Or: {_HOOK_REMEDY}"
+            remedy = f"Compute it from runner.iter or runner.epoch alone. Or: {HOOK_REMEDY}"
             yield Finding("resume-differs", "warning", "lr_config", message, remedy)
             return

@@ -10,10 +10,11 @@ from odet.config.sections import Section
 from odet.debug.effects import limit
 from odet.engine.checkpoints import Checkpoint
 from odet.engine.runner import Runner
+from odet.engine.state import all_groups, group_sizes
 from odet.findings import Finding, Severity
 from odet.flags import on_odps
 from odet.rehearsal.faults import Faults, Identity
-from odet.rehearsal.resuming import StateRecorder, compare_rates, compare_states
+from odet.rehearsal.resuming import HOOK_REMEDY, StateRecorder, compare_rates, compare_states
 from odet.rehearsal.stages import StageClock
 from odet.rehearsal.suspects import Suspects
 from odet.rehearsal.tour.conduct import Conduct
@@ -130,8 +131,7 @@ class Runs:
             raise crash.error
         if self._suspects.has_met(crash.error) or self._resume_crashes:
             return
-        remedy = "Give the hook state_dict() and load_state_dict(state) methods."
-        self._report_resume_crash(crash.error, crash.moment, remedy)
+        self._report_resume_crash(crash.error, crash.moment, HOOK_REMEDY)
 
     def _report_resume_crash(self, error: Exception, moment: str, remedy: str) -> None:
         self._resume_crashes.add(self._faults.identify(error))
@@ -145,6 +145,5 @@ class Runs:
 
 
 def _structure(runner: Runner) -> tuple[object, ...]:
-    groups = (group for one in runner.optimizers.values() for group in one.param_groups)
     shapes = {name: parameter.shape for name, parameter in runner.model.named_parameters()}
-    return [len(group["params"]) for group in groups], shapes
+    return group_sizes(all_groups(runner.optimizers.values())), shapes

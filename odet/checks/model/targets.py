@@ -1,11 +1,10 @@
 """Whether the user's assigners, box coders and losses keep the rules that heads rely on."""
 
-import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from copy import deepcopy
 from functools import partial
-from inspect import BoundArguments
+from inspect import BoundArguments, ismethod, signature
 from typing import Any
 
 import torch
@@ -26,7 +25,7 @@ def watching_targets(model: Any, found: dict[str, Finding]) -> Iterator[None]:
     def call(part: Any, real: Any, judge: Callable[..., _Fault], *args: Any, **named: Any) -> Any:
         result = real(*args, **named)
         with suppress(Exception), torch.no_grad():  # It may take or give a form of its own.
-            if fault := judge(part, result, inspect.signature(real).bind(*args, **named)):
+            if fault := judge(part, result, signature(real).bind(*args, **named)):
                 where, message = place_of(part), f"{type(part).__name__} {fault[0]}."
                 found.setdefault(where, Finding("miswired", "warning", where, message, fault[1]))
         return result
@@ -36,7 +35,7 @@ def watching_targets(model: Any, found: dict[str, Finding]) -> Iterator[None]:
         for part in users_parts(model):
             judges = {"assign": _judge_assignment, "encode": _judge_encoding}
             for name, judge in ({"forward": _judge_loss} if id(part) in losses else judges).items():
-                if inspect.ismethod(real := getattr(part, name, None)):
+                if ismethod(real := getattr(part, name, None)):
                     setattr(part, name, partial(call, part, real, judge))
                     undo.callback(delattr, part, name)
         yield

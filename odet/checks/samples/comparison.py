@@ -6,6 +6,7 @@ import numpy as np
 
 from odet.checks.samples.trial import Trial
 from odet.checks.samples.view import View
+from odet.checks.settings.pipelines import mismatch
 from odet.findings import Finding
 
 _PIXEL_RATIO = 8
@@ -53,4 +54,4 @@ def _reach(trial: Trial) -> float:
 
 
 def _mismatch(message: str, key: str = "data.val.pipeline") -> Finding:
-    return Finding("pipeline-mismatch", "warning", key, message, "Prepare pictures alike in both.")
+    return mismatch(key, message, "Prepare pictures alike in both.")

@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 from odet.engine.evaluation import Evaluation
+from odet.engine.state import all_groups, group_sizes
 from odet.rehearsal.tour.changes import Changes
 from odet.rehearsal.tour.counters import Counters
 from odet.rehearsal.tour.plan import Plan
@@ -62,11 +63,10 @@ class Casting:
     def _watched(self) -> dict[str, Any]:
         runner = self._runner
         optimizers = runner.optimizers.values()
-        groups = [group for optimizer in optimizers for group in optimizer.param_groups]
         roots = {
             "model": runner.model.module,
             "data": runner.train_loader.dataset,
-            "optimizer": (*map(id, optimizers), *(len(group["params"]) for group in groups)),
+            "optimizer": (*map(id, optimizers), *group_sizes(all_groups(optimizers))),
             "hooks": tuple(map(id, runner.hooks)),
         }
         for hook in runner.hooks:

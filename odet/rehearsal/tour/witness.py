@@ -6,6 +6,7 @@ from typing import Any
 
 from odet.cluster.ranks import from_main
 from odet.engine.hooks import EngineHook
+from odet.engine.state import all_groups
 from odet.rehearsal.detections import plant_detections
 from odet.rehearsal.stages import StageClock
 from odet.rehearsal.tour.plan import Schedule
@@ -28,8 +29,8 @@ class Witness(EngineHook):
         self._clock.enter("train")
 
     def before_train_iter(self, runner: Any) -> None:
-        groups = (group for one in runner.optimizers.values() for group in one.param_groups)
-        self.rates[runner.iter] = max((float(group.get("lr", 0)) for group in groups), key=abs)
+        rates = (float(group.get("lr", 0)) for group in all_groups(runner.optimizers.values()))
+        self.rates[runner.iter] = max(rates, key=abs)
 
     def after_train_iter(self, runner: Any) -> None:
         ends_epoch = self._schedule.ends_epoch(runner.iter)
