@@ -1,45 +1,31 @@
 """Sigmoid focal loss. MMDetection calls this kernel on CUDA only, so no CPU run misses it."""
 
+from functools import partial
+
 import torch
 import torchvision
+from torch import Tensor
+
+from odet.compat.ops.common import precise, write_gradients
 
 
 def forward(
-    logits: torch.Tensor,
-    labels: torch.Tensor,
-    class_weights: torch.Tensor,
-    output: torch.Tensor,
-    *,
-    gamma: float,
-    alpha: float,
+    logits: Tensor, labels: Tensor, class_weights: Tensor, output: Tensor, **settings: float
 ) -> None:
-    output.copy_(_losses(logits, labels, class_weights, gamma, alpha))
+    output.copy_(_losses(labels, class_weights, precise(logits), **settings))
 
 
 def backward(
-    logits: torch.Tensor,
-    labels: torch.Tensor,
-    class_weights: torch.Tensor,
-    grad_input: torch.Tensor,
-    *,
-    gamma: float,
-    alpha: float,
+    logits: Tensor, labels: Tensor, class_weights: Tensor, grad_input: Tensor, **settings: float
 ) -> None:
-    with torch.enable_grad():
-        logits = logits.detach().requires_grad_()
-        # Each loss depends on one logit, so the sum's gradient holds every derivative.
-        total = _losses(logits, labels, class_weights, gamma, alpha).sum()
-        grad_input.copy_(torch.autograd.grad(total, logits)[0])
+    # Each loss depends on one logit, so the sum's gradient holds every derivative.
+    losses = partial(_losses, labels, class_weights, **settings)
+    write_gradients(losses, [logits], torch.ones_like(logits), into=[grad_input])
 
 
 def _losses(
-    logits: torch.Tensor,
-    labels: torch.Tensor,
-    class_weights: torch.Tensor,
-    gamma: float,
-    alpha: float,
-) -> torch.Tensor:
-    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    labels: Tensor, class_weights: Tensor, logits: Tensor, *, gamma: float, alpha: float
+) -> Tensor:
     # The label one past the last class is background: it matches no column.
     targets = labels[:, None] == torch.arange(logits.shape[1], device=logits.device)
     losses = torchvision.ops.sigmoid_focal_loss(logits, targets.to(logits.dtype), alpha, gamma)

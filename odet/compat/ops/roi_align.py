@@ -1,19 +1,23 @@
-"""RoIAlign with average pooling. Results go into the tensors that MMCV passes in."""
+"""RoIAlign, with average or max pooling."""
 
 import torch
 import torchvision  # noqa: F401 - registers its kernels
+from torch import Tensor
+from torch.nn.functional import embedding_bag
 
-from odet.compat.ops.missing import missing_operator
+from odet.compat.ops.bins import Bins, bilinear, by_pixel, maxima, write_rows
+from odet.compat.ops.common import precise
 
 _AVERAGE = 1
+_NOWHERE = -2.0  # So far outside that it has no weight.
 
 
 def forward(
-    features: torch.Tensor,
-    rois: torch.Tensor,
-    output: torch.Tensor,
-    argmax_y: torch.Tensor,
-    argmax_x: torch.Tensor,
+    features: Tensor,
+    rois: Tensor,
+    output: Tensor,
+    argmax_y: Tensor,
+    argmax_x: Tensor,
     *,
     aligned_height: int,
     aligned_width: int,
@@ -22,28 +26,27 @@ def forward(
     pool_mode: int,
     aligned: bool,
 ) -> None:
-    if pool_mode != _AVERAGE:
-        raise missing_operator("RoIAlign with pool_mode='max'")
-    precision = torch.promote_types(features.dtype, torch.float32)
-    # The kernel itself: in deterministic mode on CUDA, torchvision's function needs a compiler.
-    pooled = torch.ops.torchvision.roi_align(
-        features.to(precision),
-        rois.to(precision),
-        spatial_scale,
-        aligned_height,
-        aligned_width,
-        sampling_ratio,
-        aligned,
-    )
-    output.copy_(pooled)
+    features = precise(features)
+    rois, shape = rois.to(features.dtype), (aligned_height, aligned_width)
+    if pool_mode == _AVERAGE:
+        # The kernel itself: in deterministic mode on CUDA, torchvision's function needs a compiler.
+        kernel = torch.ops.torchvision.roi_align
+        output.copy_(kernel(features, rois, spatial_scale, *shape, sampling_ratio, aligned))
+        return
+    bins = aligned_bins(rois, spatial_scale, *shape, aligned=aligned)
+    best, points = _pool_maxima(features, bins, sampling_ratio)
+    write_rows(best, output)
+    for argmax, coordinates in zip((argmax_x, argmax_y), points.unbind(-1), strict=True):
+        argmax.data = precise(argmax)  # MMCV made it in the features' precision.
+        write_rows(coordinates.contiguous(), argmax)
 
 
 def backward(
-    grad_output: torch.Tensor,
-    rois: torch.Tensor,
-    argmax_y: torch.Tensor,
-    argmax_x: torch.Tensor,
-    grad_input: torch.Tensor,
+    grad_output: Tensor,
+    rois: Tensor,
+    argmax_y: Tensor,
+    argmax_x: Tensor,
+    grad_input: Tensor,
     *,
     aligned_height: int,
     aligned_width: int,
@@ -52,16 +55,46 @@ def backward(
     pool_mode: int,
     aligned: bool,
 ) -> None:
-    precision = torch.promote_types(grad_output.dtype, torch.float32)
-    # The kernel itself: going through autograd would repeat the forward pass.
-    gradient = torch.ops.torchvision._roi_align_backward(
-        grad_output.to(precision),
-        rois.to(precision),
-        spatial_scale,
-        aligned_height,
-        aligned_width,
-        *grad_input.shape,
-        sampling_ratio,
-        aligned,
-    )
-    grad_input.copy_(gradient)
+    grad_output = precise(grad_output)
+    if pool_mode == _AVERAGE:
+        # The kernel itself: going through autograd would repeat the forward pass.
+        gradient = torch.ops.torchvision._roi_align_backward(
+            grad_output,
+            rois.to(grad_output.dtype),
+            spatial_scale,
+            aligned_height,
+            aligned_width,
+            *grad_input.shape,
+            sampling_ratio,
+            aligned,
+        )
+        grad_input.copy_(gradient)
+        return
+    pictures = rois[:, :1].long().repeat_interleave(aligned_height * aligned_width, 0)
+    points = torch.stack([by_pixel(argmax_x), by_pixel(argmax_y)], -1)
+    rows, weights = bilinear(points, pictures, *grad_input.shape[2:])
+    total = by_pixel(precise(grad_input))
+    for corner, weight in zip(rows.unbind(-1), weights.unbind(-1), strict=True):
+        total.scatter_add_(0, corner, weight * by_pixel(grad_output))
+    write_rows(total, grad_input)
+
+
+def aligned_bins(rois: Tensor, scale: float, rows: int, columns: int, *, aligned: bool) -> Bins:
+    corners = rois[:, 1:] * scale - (0.5 if aligned else 0)
+    sizes = corners[:, 2:] - corners[:, :2]
+    sizes = sizes if aligned else sizes.clamp(min=1)
+    return Bins.of(rois[:, 0], corners[:, :2], sizes, rows, columns)
+
+
+def _pool_maxima(features: Tensor, bins: Bins, sampling_ratio: int) -> tuple[Tensor, Tensor]:
+    """With the point at which each was found."""
+    table, grids = by_pixel(features), bins.grids(sampling_ratio)
+
+    def read(chosen: Tensor, number: Tensor) -> Tensor:
+        points = bins.points(grids, chosen, number)
+        rows, weights = bilinear(points, bins.pictures[chosen], *features.shape[2:])
+        return embedding_bag(rows, table, per_sample_weights=weights, mode="sum")
+
+    best, winners = maxima(grids.prod(-1), table, read)
+    every_bin = torch.arange(len(best), device=best.device)[:, None]
+    return best, bins.points(grids, every_bin, winners).where(winners[..., None] >= 0, _NOWHERE)
