@@ -9,21 +9,25 @@ import subprocess
 import sys
 import tempfile
 import time
+from resource import struct_rusage
 from statistics import median
 
 FASTER_RCNN = "mmdet::faster_rcnn/faster_rcnn_r50_fpn_1x_coco.py"
 LONG_SCHEDULE = ("-o", "runner.max_epochs=300", "-o", "lr_config.step=[200,275]")
 
 
-def measure(*arguments: str) -> tuple[float, float]:
+def measure(*arguments: str, cwd: str | None = None, may_fail: bool = False) -> tuple[float, float]:
     """The seconds and peak GiB of one Python process."""
     start = time.perf_counter()
-    process = subprocess.Popen([sys.executable, *arguments], stdout=subprocess.DEVNULL)
+    process = subprocess.Popen([sys.executable, *arguments], stdout=subprocess.DEVNULL, cwd=cwd)
     _, status, usage = os.wait4(process.pid, 0)
-    if status != 0:
+    if status != 0 and not may_fail:
         sys.exit(f"Failed: python {' '.join(arguments)}")
-    kib = usage.ru_maxrss / (1024 if sys.platform == "darwin" else 1)
-    return time.perf_counter() - start, kib / 2**20
+    return time.perf_counter() - start, peak_gib(usage)
+
+
+def peak_gib(usage: struct_rusage) -> float:
+    return usage.ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
 
 
 def main() -> None:

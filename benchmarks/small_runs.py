@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from odet.data.formats.coco import write_coco
-from odet.data.standins import draw_standins
+from odet.data.standins.drawing import draw_standins
 
 EPOCHS = 6
 _CLASSES = ("cat", "dog", "owl")

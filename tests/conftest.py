@@ -15,7 +15,7 @@ from odet.cli import main
 from odet.compat.stack import package_folder
 from odet.data.formats.coco import write_coco
 from odet.data.formats.voc import write_voc
-from odet.data.standins import draw_standins
+from odet.data.standins.drawing import draw_standins
 from odet.flags import FLAG_NAMES, environment_restored
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # Threads that outnumber the cores spin against each other.

@@ -14,7 +14,7 @@ from samples import NAMES, layout, write
 
 from odet.data import survey as surveys
 from odet.data.formats.coco import write_coco
-from odet.data.standins import draw_standins
+from odet.data.standins.drawing import draw_standins
 
 PICTURE = Path("data/train/standin_0_6.jpg")
 

@@ -18,7 +18,7 @@ from odet.data.formats.coco import write_coco
 from odet.data.pictures import Facts, inspect
 from odet.data.problems import Example, Kind
 from odet.data.splits import Split
-from odet.data.standins import draw_standins
+from odet.data.standins.drawing import draw_standins
 from odet.reporting.check_page import check_page
 
 pytest_plugins = ["browser"]

@@ -34,6 +34,7 @@ def test_the_flags_are_mmdetections_and_these_few(cli, command):
     ("command", "flags"),
     [
         ("check", "-o --cfg-options --images --out --strict"),
+        ("configs", "-o --cfg-options --diff --show"),
         ("convert", "--images --link --seed --skip-errors --split"),
     ],
 )

@@ -9,11 +9,12 @@ import numpy as np
 import pytest
 import torch
 from conftest import CLASSES, ITERATION_BASED, TRAINING_PICTURES, VOC_DATA, variant
+from mmcv import ConfigDict
 from mmcv.parallel import MMDistributedDataParallel, _functions
 from mmcv.runner import build_runner
 from mmdet.apis import inference_detector, init_detector, train_detector
 from mmdet.datasets import CustomDataset, build_dataset
-from mmdet.models import build_detector
+from mmdet.models import FCNMaskHead, build_detector
 from mmdet.utils import collect_env
 
 from odet import load_config
@@ -134,3 +135,11 @@ truth = dict(bboxes=np.array([[0, 0, 9, 9.0]]), labels=np.array([0]))
 print(eval_map([[np.array([[0, 0, 9, 9, 1.0]])]] * 2, [truth] * 2, logger="silent")[0])
 """
     assert python("-c", script).output == "1.0\n"
+
+
+def test_a_mask_whose_box_is_outside_the_picture_is_pasted_on_a_cpu():
+    head, boxes = FCNMaskHead(num_classes=1), torch.tensor([[30.0, 2, 40, 6], [2, 2, 6, 6]])
+    settings = ConfigDict(mask_thr_binary=0.5)
+    given = torch.full((2, 1, 28, 28), 9.0), boxes, torch.zeros(2, dtype=torch.long), settings
+    ((outside, inside),) = head.get_seg_masks(*given, (10, 20), np.ones(4), rescale=True)
+    assert (outside.sum(), inside.sum()) == (0, 16)

@@ -33,6 +33,9 @@ def test_mmcvs_ddp_wrapper_evaluates():
     [
         "mask_rcnn/mask_rcnn_r50_fpn_fp16_1x_coco.py",
         "retinanet/retinanet_r50_fpn_1x_coco.py",
+        "dcnv2/faster_rcnn_r50_fpn_mdpool_1x_coco.py",
+        "deformable_detr/deformable_detr_r50_16x2_50e_coco.py",
+        "ld/ld_r18_gflv1_r101_fpn_coco_1x.py",
         "yolox/yolox_tiny_8x8_300e_coco.py",
     ],
 )

@@ -53,6 +53,29 @@ def test_the_users_mmcv_full_is_used_if_it_loads(python, extension, expected):
     assert expected in output
 
 
+def test_odet_fills_the_gaps_of_mmcv_full_and_hides_none_of_its_errors(python):
+    shutil.copytree(package_folder("mmcv"), "site/mmcv")
+    Path("site/mmcv/_ext.py").write_text("""
+def nms(*args, **kwargs): raise RuntimeError("their own complaint")
+def roi_pool_forward(*args, **kwargs):
+    raise RuntimeError("roi_pool_forward_impl: implementation for device cpu not found.")
+""")
+    script = """
+import odet, torch; odet.setup(); from mmcv import ops
+print(ops.roi_pool(torch.full((1, 1, 2, 2), 7.0), torch.zeros(1, 5), 1).item(), flush=True)
+ops.nms(torch.rand(1, 4), torch.rand(1), 0.5)
+"""
+    lines = python("-c", script, PYTHONPATH="site").output.splitlines()
+    assert (lines[0], lines[-1]) == ("7.0", "RuntimeError: their own complaint")
+
+
+def test_an_opencv_that_needs_a_desktop_is_named(python):
+    Path("site").mkdir()
+    Path("site/cv2.py").write_text("raise ImportError('libGL.so.1: no such file', name='cv2')")
+    outcome = python("-m", "odet", "train", "tiny.py", "--device", "cpu", PYTHONPATH="site")
+    assert (outcome.status, "opencv-python-headless" in outcome.output) == (1, True)
+
+
 def test_setup_is_silent_and_keeps_the_users_log_handlers(python):
     script = """
 import logging, odet

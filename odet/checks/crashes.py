@@ -10,6 +10,7 @@ from typing import Any
 from xml.etree.ElementTree import ParseError
 
 from odet.checks.tracebacks import describe, first_cause, frames_of, is_users_file, place
+from odet.compat.packages import install_remedy
 from odet.config.components import parameter_names, registries
 from odet.config.sections import Section, flatten
 from odet.config.splits import sources
@@ -35,6 +36,7 @@ def diagnose(error: BaseException, cfg: Any = None) -> Finding:
     root = Section({}) if cfg is None else Section.of(cfg)
     finding = (
         (cause.finding if isinstance(cause, OdetError) else None)
+        or _missing_package(cause)
         or _unknown_type(cause, root)
         or _unknown_argument(cause, root)
         or _unreadable_annotations(cause, root)
@@ -49,6 +51,15 @@ def diagnose(error: BaseException, cfg: Any = None) -> Finding:
     is_a_file = Path(finding.where.partition(":")[0]).exists()
     names_a_key = finding.where.split(".")[0] in root.values and not is_a_file
     return finding.within(cfg.filename) if names_a_key else finding
+
+
+def _missing_package(error: BaseException) -> Finding | None:
+    text = describe(error)
+    found = install_remedy(text) if isinstance(error, ImportError) or "install" in text else None
+    if found is None:
+        return None
+    message = f"The config needs the package {found[0]}, which is not installed."
+    return Finding("missing-module", "error", found[0], message, found[1])
 
 
 def _unknown_type(error: BaseException, root: Section) -> Finding | None:
@@ -174,10 +185,18 @@ def _missing_file(error: BaseException, root: Section) -> Finding | None:
         and file.is_relative_to(folder)
     ]
     if not keys:
-        return None
+        return _missing_setting_file(match[1], root)
     message = f"The data set names {file}, which does not exist."
     remedy = f"Restore the file, or correct {keys[0]} or the annotations."
     return Finding("missing-data", "error", str(file), message, remedy)
+
+
+def _missing_setting_file(file: str, root: Section) -> Finding | None:
+    keys = _keys_of(root, lambda key, value: isinstance(value, str) and value == file)
+    if not keys:
+        return None
+    remedy = f"Put it there, or correct the path. A relative one starts at {Path.cwd()}."
+    return Finding("missing-file", "error", keys[0], f"There is no file {file}.", remedy)
 
 
 def _crash(error: BaseException) -> Finding:

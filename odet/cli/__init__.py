@@ -7,7 +7,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from odet.cli import check, convert, submit, test, train
+from odet.cli import check, configs, convert, submit, test, train
 from odet.cluster.launchers import rank
 from odet.cluster.signals import Preempted
 from odet.findings import OdetError, RankFailedError
@@ -15,7 +15,14 @@ from odet.flags import environment_restored
 from odet.reporting.terminal import error_console, say, show_finding
 from odet.version import __version__
 
-_COMMANDS = {"train": train, "test": test, "check": check, "convert": convert, "submit": submit}
+_COMMANDS = {
+    "train": train,
+    "test": test,
+    "check": check,
+    "convert": convert,
+    "submit": submit,
+    "configs": configs,
+}
 
 
 def build_parser() -> argparse.ArgumentParser:

@@ -110,16 +110,20 @@ def add_device_arguments(parser: argparse.ArgumentParser) -> Any:
     return choice
 
 
+def take_environment(args: argparse.Namespace) -> None:
+    flags_on()
+    patience()
+    if args.odps:
+        os.environ["ODPS"] = "1"
+
+
 def enter_job(args: argparse.Namespace) -> int | None:
     """Refuse what is plainly wrong, before any slow import; then export the job's variables.
 
     Returns how many ranks to start, if this process is to launch them rather than be one.
     """
-    flags_on()
-    patience()
+    take_environment(args)
     find_config_file(args.config)
-    if args.odps:
-        os.environ["ODPS"] = "1"
     if args.local_rank is not None:
         os.environ.setdefault("LOCAL_RANK", str(args.local_rank))
     if follow_launcher():

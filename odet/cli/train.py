@@ -6,9 +6,12 @@ from typing import Any
 
 from odet.cli import shared
 from odet.cluster.launchers import cluster_sign, rank, world_size
+from odet.config.folders import experiments, is_folder
 from odet.config.overrides import parse_assignments
 from odet.findings import UsageError
 from odet.rehearsal.entry import run_rehearsal
+from odet.rehearsal.several import import_all, rehearse_each
+from odet.rehearsal.summary import show_outcomes
 from odet.reporting.terminal import say
 from odet.runs.entry import start_training
 from odet.runs.options import Options
@@ -18,6 +21,13 @@ SUMMARY = "Rehearse a config, or train it."
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_config_arguments(parser, "--options")
+    parser.add_argument(
+        "more_configs",
+        nargs="*",
+        default=[],
+        metavar="config",
+        help="with --debug, several configs or folders of them",
+    )
     parser.add_argument(
         "--seed", type=shared.seed, help="default: the config's, else drawn and recorded"
     )
@@ -57,6 +67,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.more_configs or is_folder(args.config):
+        return _rehearse_several(args)
     count = shared.enter_job(args)
     if not count:
         shared.require_one_gpu(args.gpus or 1, "--gpus")
@@ -85,8 +97,33 @@ def _launch(count: int, args: argparse.Namespace, *, rehearses: bool) -> int:
     return shared.launch(count, args, "--debug", *(["--device=cpu"] if on_cpu else []))
 
 
-def _run_here(args: argparse.Namespace, *, rehearses: bool) -> int:
-    options = Options(
+def _rehearse_several(args: argparse.Namespace) -> int:
+    shared.take_environment(args)
+    configs = experiments([args.config, *args.more_configs])
+    if not args.debug:
+        remedy = "Add --debug to rehearse them, or give one config."
+        raise UsageError(
+            "Only a rehearsal takes several configs.", where=args.config, remedy=remedy
+        )
+    for_one = {
+        "--pdb": args.pdb,
+        "--nproc": (args.nproc or 1) > 1,
+        "a launcher": world_size() > 1 or args.launcher != "none",
+        "--resume-from": args.resume_from,
+    }
+    if flag := next((flag for flag, is_given in for_one.items() if is_given), None):
+        raise UsageError("It is for one config.", where=flag, remedy="Rehearse that one alone.")
+    if not configs:
+        remedy = "Give configs that have a model, data and an optimizer."
+        raise UsageError("These are only bases for others.", where=args.config, remedy=remedy)
+    shared.require_one_gpu(args.gpus or 1, "--gpus")
+    import_all()
+    outcomes = show_outcomes(rehearse_each(configs, _options(args)), len(configs))
+    return int(any(outcome.verdict == "fail" for outcome in outcomes))
+
+
+def _options(args: argparse.Namespace) -> Options:
+    return Options(
         overrides=parse_assignments(args.assignments) | _settings_from_flags(args),
         work_dir=args.work_dir,
         device=shared.device_name(args),
@@ -98,6 +135,10 @@ def _run_here(args: argparse.Namespace, *, rehearses: bool) -> int:
         pdb=args.pdb,
         overfit=args.overfit,
     )
+
+
+def _run_here(args: argparse.Namespace, *, rehearses: bool) -> int:
+    options = _options(args)
     if not rehearses:
         start_training(args.config, options)
         return 0

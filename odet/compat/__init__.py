@@ -5,8 +5,14 @@ Only this module and `stack` can be imported before `setup()` has run.
 
 import warnings
 from functools import cache
+from importlib import import_module
 
 from odet.compat import stack
+
+_PATCHES = (
+    *("annotations", "checkpoints", "configs", "datasets", "devices", "hooks", "panoptic"),
+    *("runners", "subset_scoring"),
+)
 
 
 @cache
@@ -25,7 +31,5 @@ def setup() -> None:
         stack.import_mmdet()
         stack.import_todd()
 
-        from odet.compat import annotations, checkpoints, configs, datasets, devices, hooks, runners
-
-        for module in (annotations, checkpoints, configs, datasets, devices, hooks, runners):
-            module.install()
+        for name in _PATCHES:
+            import_module(f"{__name__}.{name}").install()

@@ -16,13 +16,22 @@ def zoo_folder() -> Path:
     return packaged if packaged.is_dir() else package.parent / "configs"
 
 
+def resolve(name: str | os.PathLike[str]) -> Path:
+    """The path that a name stands for, whether or not anything is there."""
+    in_zoo, rest = _split(name)
+    return zoo_folder() / rest if in_zoo else Path(rest).expanduser()
+
+
+def _split(name: str | os.PathLike[str]) -> tuple[str, str]:
+    # MMCV joins each `_base_` entry to its child's folder, so the prefix can be mid-path.
+    return os.fspath(name).replace("\\", "/").rpartition(ZOO_PREFIX)[1:]
+
+
 def locate(name: str | os.PathLike[str]) -> Path:
     """The file that a config's name stands for. Raises if there is none."""
-    # MMCV joins each `_base_` entry to its child's folder, so the prefix can be mid-path.
-    _, in_zoo, rest = os.fspath(name).replace("\\", "/").rpartition(ZOO_PREFIX)
-    path = zoo_folder() / rest if in_zoo else Path(rest).expanduser()
-    if path.is_file():
+    if (path := resolve(name)).is_file():
         return path
+    in_zoo, rest = _split(name)
     if in_zoo:
         zoo = zoo_folder()
         known = (ZOO_PREFIX + file.relative_to(zoo).as_posix() for file in zoo.rglob("*.py"))
@@ -33,6 +42,14 @@ def locate(name: str | os.PathLike[str]) -> Path:
     raise OdetError(
         "There is no such config file.", code="missing-config", where=in_zoo + rest, remedy=remedy
     )
+
+
+def short_name(path: Path) -> str:
+    path = path.resolve()
+    for folder, prefix in ((zoo_folder().resolve(), ZOO_PREFIX), (Path.cwd(), "")):
+        if path.is_relative_to(folder):
+            return prefix + path.relative_to(folder).as_posix()
+    return str(path)
 
 
 def check_syntax(path: str | Path) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 from mmcv import Config
 from mmcv.utils import config
 
-from odet.compat.config_files import check_syntax, locate
+from odet.compat.config_files import check_syntax, locate, zoo_folder
 from odet.findings import OdetError
 
 
@@ -55,7 +55,7 @@ def recording() -> Iterator[list[Reading]]:
 
 def _read(filename: str, use_predefined_variables: bool = True) -> tuple[dict[str, Any], str]:
     """Read one file. MMCV calls this again for each of the file's bases."""
-    path = _locate_base(filename) if _being_read else locate(filename)
+    path = _locate_base(filename) if _being_read else locate(_in_a_checkout(filename))
     search_path = list(sys.path)
     _being_read.append(path)
     try:
@@ -76,6 +76,15 @@ def _read(filename: str, use_predefined_variables: bool = True) -> tuple[dict[st
     if _recordings:
         _recordings[-1].append(Reading(path, values, bases))
     return values, text
+
+
+def _in_a_checkout(filename: str) -> str:
+    """The zoo names a teacher's config by its path in MMDetection's repository."""
+    path = Path(filename)
+    if path.parts[:1] != ("configs",) or path.exists():
+        return filename
+    in_zoo = zoo_folder().parent / path
+    return str(in_zoo) if in_zoo.is_file() else filename
 
 
 def _locate_base(filename: str) -> Path:

@@ -1,5 +1,7 @@
 """Mend MMDetection's data sets, and let a data set's config ask for a subset."""
 
+from collections.abc import Callable
+from functools import partial
 from multiprocessing.pool import ThreadPool
 from typing import Any
 
@@ -16,8 +18,11 @@ _stock_summarize = COCOeval.summarize
 
 
 def install() -> None:
-    # NumPy dropped these aliases. MMDetection uses them, as does much code written for it.
+    # NumPy dropped these. MMDetection uses them, as does much code written for it.
     vars(np).update(int=int, float=float)
+    vars(np).setdefault(
+        "in1d", lambda values, *rest, **more: np.isin(np.ravel(values), *rest, **more)
+    )
     # In place, not as registered subclasses: users derive from the stock classes.
     VOCDataset.__init__ = _init_voc
     COCOeval.summarize = _summarize
@@ -66,12 +71,26 @@ class _NumPyWithRaggedArrays:
 
 
 def _build_subset(cfg: dict[str, Any], registry: Any, default_args: Any = None) -> Any:
-    """Build any data set, honouring the two keys that the debug flags add to its config."""
+    """Build any data set, honouring the keys that a rehearsal and the debug flags add."""
     cfg = dict(cfg)
     max_pictures, max_boxes = cfg.pop("max_pictures", None), cfg.pop("max_boxes", None)
+    if reader := cfg.pop("read_as", None):
+        cfg["type"] = _reading_as(registry.get(reader), registry.get(cfg["type"]) or cfg["type"])
     dataset = build_from_cfg(cfg, registry, default_args)
     if max_pictures is not None:
         subsets.keep_few_pictures(dataset, max_pictures)
     if max_boxes is not None:
         subsets.keep_few_boxes(dataset, max_boxes)
     return dataset
+
+
+def _reading_as(base: Any, cls: Any) -> Callable[..., Any]:
+    """Builds a `cls` with its base's reader. A subclass made for that could not be pickled."""
+
+    def build(**settings: Any) -> Any:
+        dataset = cls.__new__(cls)
+        dataset.load_annotations = partial(base.load_annotations, dataset)
+        dataset.__init__(**settings)
+        return dataset
+
+    return build

@@ -60,6 +60,8 @@ def _import_checked(name: str) -> None:
     try:
         module = importlib.import_module(name)
     except (ImportError, AssertionError) as error:
+        if getattr(error, "name", None) == "cv2":
+            raise _without_opencv(error) from error
         raise _wrong_stack(name, f"the one here fails to import: {error}") from error
     _require_series(name, module.__version__)
 
@@ -75,6 +77,15 @@ def _wrong_stack(name: str, problem: str) -> OdetError:
         code="wrong-stack",
         where=str(package_folder(name) or name),
         remedy=_REMEDIES[name],
+    )
+
+
+def _without_opencv(error: Exception) -> OdetError:
+    return OdetError(
+        f"OpenCV fails to import: {error}. A package may have brought the build for desktops.",
+        code="wrong-stack",
+        where="cv2",
+        remedy="Run `pip install --force-reinstall --no-deps opencv-python-headless`.",
     )
 
 

@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from mmdet.datasets import CocoPanopticDataset, LVISDataset
 
 from odet.findings import OdetError
 
@@ -37,6 +38,15 @@ def keep_pictures(dataset: Any, kept: list[int]) -> None:
             setattr(dataset, name, entries[kept])
         elif entries is not None and len(entries) == total:
             setattr(dataset, name, [entries[index] for index in kept])
+    if isinstance(dataset, CocoPanopticDataset | LVISDataset) and dataset.test_mode:
+        _cut_index(dataset.coco, set(dataset.img_ids))
+
+
+def _cut_index(index: Any, ids: set[Any]) -> None:
+    """Panoptic and LVIS scoring go by the pictures in the index, not by `img_ids`."""
+    for by_picture in (index.imgs, index.img_ann_map):
+        for other in by_picture.keys() - ids:
+            del by_picture[other]
 
 
 def limit_redraws(dataset: Any) -> None:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from odet.compat import setup
 from odet.compat.config_files import check_syntax, locate
+from odet.compat.packages import install_remedy
 from odet.config.origins import Origins
 from odet.config.overrides import apply_overrides, misspelt_overrides
 from odet.config.sections import Section, flatten, plain
@@ -62,8 +63,13 @@ def preflight(source: ConfigSource) -> Path | None:
     return path
 
 
-def load(source: ConfigSource, overrides: Mapping[str, Any] | None = None) -> Loaded:
-    """A new config from a file or from another config, which stays as it is."""
+def load(
+    source: ConfigSource, overrides: Mapping[str, Any] | None = None, *, with_modules: bool = True
+) -> Loaded:
+    """A new config from a file or from another config, which stays as it is.
+
+    Without the modules in its `custom_imports`, it can be read but not built.
+    """
     overrides = overrides or {}
     path = preflight(source)
     # Before the file is read, since a config may import the user's modules itself.
@@ -79,7 +85,8 @@ def load(source: ConfigSource, overrides: Mapping[str, Any] | None = None) -> Lo
         if path:  # A loaded config has moved already.
             _move_data_root(values)
         apply_overrides(values, overrides)
-        _import_custom_modules(values.get("custom_imports"))
+        if with_modules:
+            _import_custom_modules(values.get("custom_imports"))
     except UsageError:
         raise
     except OdetError as error:
@@ -159,13 +166,12 @@ def _import_custom_modules(settings: Mapping[str, Any] | None) -> None:
         except ImportError as error:
             if settings.get("allow_failed_imports"):
                 continue
+            known = install_remedy(error.name or "")
+            near = {module.name for module in pkgutil.iter_modules(["."])} - {name}
+            otherwise = f"Install it, or run from the folder that holds it, not {Path.cwd()}."
             raise OdetError(
                 f"Importing {name!r} failed: {error}.",
                 code="missing-module",
                 where="custom_imports",
-                remedy=did_you_mean(
-                    name,
-                    {module.name for module in pkgutil.iter_modules(["."])} - {name},
-                    f"Install it, or run from the folder that holds it, not {Path.cwd()}.",
-                ),
+                remedy=known[1] if known else did_you_mean(name, near, otherwise),
             ) from error

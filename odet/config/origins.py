@@ -5,10 +5,9 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from odet.compat.config_files import ZOO_PREFIX, zoo_folder
+from odet.compat.config_files import ZOO_PREFIX, short_name
 from odet.config.sections import ABSENT, is_within, lookup, plain, same
 from odet.config.syntax import Syntax, Trace
 from odet.findings import Finding
@@ -33,7 +32,7 @@ class ConfigFile:
     def of(cls, reading: "Reading") -> "ConfigFile":
         path, bases = reading.path, [cls.of(base) for base in reading.bases]
         source = path.read_bytes() if path.suffix == ".py" else b""  # A base may be YAML.
-        return cls(_short_name(path), source, plain(reading.values), bases)
+        return cls(short_name(path), source, plain(reading.values), bases)
 
     @property
     def is_users(self) -> bool:
@@ -143,11 +142,3 @@ class Origins:
                 is_replaced = self._is_overridden(".".join(path), is_new=False)
                 return path if is_replaced else [*reference[1].split("."), *path[length:]]
         return path
-
-
-def _short_name(path: Path) -> str:
-    path = path.resolve()
-    for folder, prefix in ((zoo_folder().resolve(), ZOO_PREFIX), (Path.cwd(), "")):
-        if path.is_relative_to(folder):
-            return prefix + path.relative_to(folder).as_posix()
-    return str(path)

@@ -12,7 +12,7 @@ from mmcv.runner import (
 from odet.compat.norms import synchronised_norms, unsynchronise
 from odet.config.components import is_kind, parameter_names
 from odet.config.sections import Section, plain
-from odet.config.splits import locations, sources
+from odet.config.splits import locations, sources, transforms
 from odet.findings import OdetError, did_you_mean
 from odet.flags import FLAG_NAMES, flags_on, set_default
 
@@ -22,6 +22,7 @@ DATA_CUTTING_FLAGS = ("TRAIN_WITH_VAL_DATASET", "LESS_DATA", "LESS_BBOXES")
 _DEFAULT_LIMITS = {
     "pictures": 4,
     "boxes": 5,
+    "picture_side": 160,
     "picture_seconds": 5,
     "pipeline_seconds": 3,
     "steps": 1000,
@@ -93,6 +94,11 @@ def less_bboxes(root: Section) -> None:
     # Validation keeps all its boxes, or a correct detection would be scored as wrong.
     for source in sources(root, "train"):
         source.set("max_boxes", limit(root, "boxes"))
+    for step in transforms(root, "train") + transforms(root, "val"):
+        if "num_max_proposals" in step.values:  # None takes them all.
+            step.set(
+                "num_max_proposals", min(step.get("num_max_proposals", _CANDIDATES), _CANDIDATES)
+            )
     for section in model_settings(root, "train_cfg") + model_settings(root, "test_cfg"):
         section.cap("num", _SAMPLED_REGIONS)
         section.cap("nms_pre", _CANDIDATES)
@@ -122,10 +128,10 @@ def cpu(root: Section) -> None:
     unsynchronise()
 
 
-def smaller_batch_size(root: Section) -> None:
+def smaller_batch_size(root: Section, most: int = _BATCH_SIZE) -> None:
     for section in root.sections("data") + root.sections("data.train_dataloader"):
-        section.cap("samples_per_gpu", _BATCH_SIZE)
-        section.cap("imgs_per_gpu", _BATCH_SIZE)
+        section.cap("samples_per_gpu", most)
+        section.cap("imgs_per_gpu", most)
 
 
 def frequent_eval(root: Section) -> None:

@@ -16,9 +16,11 @@ from odet.config.load import copy_config
 
 
 def build_model(cfg: Config, *, for_training: bool) -> nn.Module:
-    """For training, with its initial weights; otherwise for a checkpoint to fill."""
-    cfg = copy_config(cfg)
-    model = bare_detector(cfg)
+    """For training, with its initial weights; otherwise for a checkpoint to fill.
+
+    RF-Next takes the structure that it has applied out of its hook's settings, in `cfg`.
+    """
+    model = bare_detector(copy_config(cfg))
     if for_training:
         model.init_weights()
     rfnext_init_model(model, cfg)
@@ -39,7 +41,8 @@ class OnDevice(nn.Module):
 
     def __init__(self, module: nn.Module, device: torch.device) -> None:
         super().__init__()
-        self.module: Any = module.to(device)
+        # A distiller hides its teacher from `to`, and moves it in `cuda` alone.
+        self.module: Any = module.cuda(device) if device.type == "cuda" else module.to(device)
         self.output_device = device
         self.device_ids = [device.index] if device.type == "cuda" else []
         self._synchronised_step: Callable[..., Any] | None = None

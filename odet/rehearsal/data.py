@@ -40,8 +40,8 @@ def choose_data(root: Section, splits: Sequence[str], scratch: Path, faults: Fau
         substitute = "the validation data"
     else:
         for split in ("train", "val") if absent_val else ("train",):
-            use_standins(root, split, scratch)
-        set_default("TRAIN_WITH_VAL_DATASET", bool(absent_val))
+            use_standins(root, split, scratch, faults)
+        set_default("TRAIN_WITH_VAL_DATASET", _val_has_all_that_training_reads(root))
         substitute = "generated stand-ins"
     absent = list_paths(absent_train | absent_val)
     message = f"Rehearsed on {substitute}. Not on this machine: {absent}."

@@ -60,5 +60,6 @@ def run_rehearsal(source: ConfigSource, options: Options) -> Report:
         with delivered(run_folder / DEBUG_FOLDER) as folder:
             write_json(folder / REPORT_FILE, report.to_dict())
             write_text(folder / PAGE_FILE, report_page(report, name))
-        show_report(report, run_folder / DEBUG_FOLDER / PAGE_FILE)
+        report.page = run_folder / DEBUG_FOLDER / PAGE_FILE
+        show_report(report)
     return report

@@ -1,8 +1,9 @@
 """Gather what goes wrong, so that a rehearsal can go on and find the rest."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 from mmcv import Config
 
@@ -26,6 +27,25 @@ class Faults:
         """With the stage that each was met in."""
         self._explained: set[str] = set()
         """The codes of the errors that checks have found."""
+        self.on_crash: Callable[[Exception, Finding], None] = lambda error, finding: None
+        """Told of each crash that becomes a finding."""
+
+    def bookmark(self) -> Callable[[], None]:
+        """Returns what puts the report back as it is now. The stages keep their seconds."""
+        report = self._report
+        lists: list[list[Any]] = [report.findings, report.silenced, report.untested]
+        kept = [(entries, list(entries)) for entries in lists]
+        known, explained = dict(self._known), set(self._explained)
+        statuses = [(stage, stage.status) for stage in report.stages]
+
+        def restore() -> None:
+            self._known, self._explained = dict(known), set(explained)
+            for entries, then in kept:
+                entries[:] = then
+            for stage, status in statuses:
+                stage.status = status
+
+        return restore
 
     def note(self, findings: Iterable[Finding]) -> None:
         kept, silenced = split_silenced(Section.of(self._cfg), findings)
@@ -72,6 +92,7 @@ class Faults:
                 )
             else:
                 self._report.findings.append(finding)
+                self.on_crash(error, finding)
         elif self._known[self.identify(error)] in ("evaluate", "checkpoint"):
             return  # Dry work repeats it, and is charged to training.
         self._clock.fail()

@@ -3,6 +3,7 @@
 import gc
 import os
 import tempfile
+from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ from odet.config.load import Loaded, copy_config
 from odet.config.sections import Section, net_changes
 from odet.config.settings import load_in_main_process
 from odet.debug.confine import confine_outputs
-from odet.debug.effects import apply_flags, limit, set_debug_defaults
+from odet.debug.effects import apply_flags, limit, set_debug_defaults, smaller_batch_size
 from odet.engine.build import build_runner
 from odet.engine.checkpoints import Checkpoint, load_all_weights
 from odet.engine.datasets import Datasets, build_datasets, used_splits
@@ -45,6 +46,7 @@ from odet.rehearsal.real_data import RealData
 from odet.rehearsal.report import Report
 from odet.rehearsal.runs import Runs
 from odet.rehearsal.scoring import score_the_truth, try_own_predictions
+from odet.rehearsal.second_looks import SecondLooks
 from odet.rehearsal.stages import StageClock
 from odet.rehearsal.tour.plan import Schedule
 from odet.reporting.bars import counting
@@ -64,7 +66,8 @@ class Performance:
         self._faults = Faults(self._cfg, report, clock, goes_on=goes_on)
         self._device = choose_device(options.device)
         self._as_written = Section.of(copy_config(self._cfg))
-        self._workspace = Workspace()
+        self._looks = SecondLooks(self._faults, self._rewind)
+        self._workspace, self._has_built = Workspace(), False
         self._saved: set[Path] = set()
         self._real: RealData | None = None
         self._start: Checkpoint | None = None
@@ -88,13 +91,43 @@ class Performance:
                 with self._faults.tolerated():
                     check_real_data(cfg, folder, self._faults)
                 self._study_data(Path(scratch))
-                self._shrink(work_dir)
-                self._perform()
+                self._work_dir, self._users_flags = work_dir, flags_on()
+                self._unshrunk = self._bookmark()
+                self._looks.perform(self._look, limit(self._root, "picture_side"))
             except Exception as error:
-                self._faults.crashed(error)
-                self._faults.untested("all that comes after the fault")
+                self._give_up(error)
             finally:
                 self._report.changes = net_changes(self._root.changes)
+
+    def _give_up(self, error: Exception) -> None:
+        self._faults.crashed(error)
+        self._faults.untested("all that comes after the fault")
+
+    def _bookmark(self) -> Callable[[], None]:
+        """Returns what puts the config and the report back as they are now."""
+        root, restore_report = self._root, self._faults.bookmark()
+        cfg, changes = copy_config(self._cfg), list(root.changes)
+
+        def restore() -> None:
+            root.values.clear()
+            root.values.update(Section.of(copy_config(cfg)).values)
+            root.changes[:] = changes
+            restore_report()
+
+        return restore
+
+    def _rewind(self) -> Callable[[], None]:
+        undo = self._bookmark()
+        self._unshrunk()
+        self._checkpoint = None
+        return undo
+
+    def _look(self, scale: shrink.Scale) -> None:
+        try:
+            self._shrink(scale)
+            self._perform()
+        except Exception as error:
+            self._give_up(error)
 
     def _study_data(self, scratch: Path) -> None:
         cfg, root, faults = self._cfg, self._root, self._faults
@@ -111,16 +144,20 @@ class Performance:
         self._schedule = Schedule.of(root, steps or ASSUMED_STEPS_PER_EPOCH)
         self._report.steps_per_epoch = self._schedule.epochs and self._schedule.steps_per_epoch
 
-    def _shrink(self, work_dir: Path) -> None:
-        root, by_the_user = self._root, flags_on()
+    def _shrink(self, scale: shrink.Scale) -> None:
+        root = self._root
         set_debug_defaults(debug=True, on_gpu=self._device.type == "cuda")
         # Hooks must meet evaluations when the real run has them.
-        apply_flags(root, but={"FREQUENT_EVAL"}.difference(by_the_user))
-        shrink.shrink_pictures(root)
+        held_back = {"FREQUENT_EVAL", "SMALLER_BATCH_SIZE"}
+        held_back |= set() if scale.has_few_boxes else {"LESS_BBOXES"}
+        apply_flags(root, but=held_back.difference(self._users_flags))
+        if "SMALLER_BATCH_SIZE" in flags_on():
+            smaller_batch_size(root, scale.batch_size)
+        shrink.shrink_pictures(root, scale.long_side)
         shrink.use_one_worker(root)
         shrink.keep_weak_detections(root)
         skip_unfit_hooks(root, self._faults)
-        confine_outputs(root, work_dir)
+        confine_outputs(root, self._work_dir)
         if self._options.pdb:  # A debugger cannot stop in a worker.
             load_in_main_process(root)
         self._data = self._small_data()
@@ -178,7 +215,8 @@ class Performance:
                     try_own_predictions(runner, evaluation, faults)
         if any(key.startswith(("data", "validation")) for key in tour.casting.changed):
             self._data = self._small_data()  # For the next runner, as they were.
-        self._real = None
+        if not self._looks.has_doubts:
+            self._real = None
 
     def _check_weights(self, model: Any) -> None:
         """As the first step finds them: a hook may have replaced what was loaded."""
@@ -208,7 +246,9 @@ class Performance:
         return runner
 
     def _runner(self) -> Runner:
-        gc.collect()  # The last runner, or two models would be in memory at once.
+        if self._has_built:
+            gc.collect()  # The last runner, or two models would be in memory at once.
+        self._has_built = True
         runner = build_runner(self._cfg, self._data, self._device, self._workspace.twin)
         if not self._has_all_weights:
             fit_frozen_norms(runner.model)

@@ -40,6 +40,8 @@ class Probing:
     picks: list[Pick]
     batch_size: int
     """The real run's."""
+    small_batch: int
+    """The rehearsal's."""
     of_no_boxes: Odds
     """For one sample."""
     shapes: set[tuple[int, ...]]
@@ -59,15 +61,19 @@ class Probing:
         bare = next((self._draw([p]) for p in self.picks if "no boxes" in p.reason), None)
         empty = bare[0] if bare and not len(View.of(bare[0]).corners) else _emptied(samples[0])
         if self.batch_size > 1:
-            yield _probe([empty, samples[0]], "a picture with no boxes", self.of_no_boxes)
+            yield _probe(
+                [empty, *samples[:1] * max(self.small_batch - 1, 1)],
+                "a picture with no boxes",
+                self.of_no_boxes,
+            )
         odds = self.of_no_boxes if self.batch_size <= 2 else Odds.NONE
-        yield _probe([empty] * min(self.batch_size, 2), "a batch with no boxes", odds)
+        yield _probe([empty] * self.small_batch, "a batch with no boxes", odds)
 
     def _groups(self, is_thorough: bool) -> list[list[Pick]]:
         extremes = [pick for pick in self.picks if pick.is_extreme]
         if not is_thorough:
-            return _chunks(extremes, min(self.batch_size, _STOCK_BATCH))[:2]
-        size = min(self.batch_size, 2)
+            return _chunks(extremes, max(self.small_batch, min(self.batch_size, _STOCK_BATCH)))[:2]
+        size = self.small_batch
         for_classes = _chunks([pick for pick in self.picks if not pick.is_extreme], size)
         full_size = _chunks(self.picks, min(self.batch_size, _LARGEST_BATCH))
         return [[pick] * size for pick in extremes] + for_classes[:_FOR_CLASSES] + full_size[:1]

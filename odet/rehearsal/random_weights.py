@@ -7,7 +7,10 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 def fit_frozen_norms(model: nn.Module) -> None:
     """With no statistics to divide by, activations grow with each layer, and proposals vanish."""
-    for part in model.modules():
+    parts = set(model.modules())
+    # Such as a teacher, which is no child so that it stays out of checkpoints.
+    hidden = [one for part in parts for one in vars(part).values() if isinstance(one, nn.Module)]
+    for part in parts.union(*(module.modules() for module in hidden)):
         if isinstance(part, _BatchNorm) and part.track_running_stats:
             part.register_forward_pre_hook(_fit)
 

@@ -73,7 +73,8 @@ class RealData:
         for part, built in with_pipelines(sections, self.sets.train):
             built.pipeline = shrunk.get(part.key, built.pipeline)
         odds = self._odds_of_no_boxes
-        return Probing(self.sets.train, self._picks, self._batch_size, odds, self._shapes)
+        sizes = self._batch_size, loader_settings(self._root, "train")["samples_per_gpu"]
+        return Probing(self.sets.train, self._picks, *sizes, odds, self._shapes)
 
 
 def _odds_of_no_boxes(trial: Trial) -> Odds:

@@ -1,6 +1,7 @@
 """What a rehearsal found."""
 
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 from odet.config.sections import Change
@@ -34,6 +35,8 @@ class Report:
     """The real run's learning rate at some of its steps, which count from 0."""
     steps_per_epoch: int | None = None
     """None for an iteration-based run."""
+    page: Path | None = None
+    """Where `report.html` is."""
 
     @property
     def verdict(self) -> Verdict:
@@ -54,3 +57,15 @@ class Report:
             ],
             "untested": self.untested,
         }
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One of several rehearsals, in brief."""
+
+    config: str
+    verdict: Verdict
+    findings: list[Finding]
+    seconds: float
+    page: Path | None
+    """None if the rehearsal left no report."""

@@ -1,6 +1,10 @@
 """Make a rehearsal's pictures small, and its loaders light."""
 
+import math
+from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from odet.config.sections import Section
 from odet.config.splits import transforms
@@ -8,22 +12,40 @@ from odet.debug.effects import model_settings
 
 SCORE_THRESHOLDS = ("score_thr", "conf_thr", "filter_thr")
 
-_LONG_SIDE = 160
-_STRIDE = 32
+_STRIDE, _LARGEST_STRIDE = 32, 128
 _SMALLEST_SIDE = 64
+_LEAST_SHARE = 0.25
 _SIZES = ("img_scale", "crop_size", "size")
 # How small an object may be, in pixels (1) or square pixels (2).
 _OBJECT_LIMITS = {"min_gt_bbox_wh": 1, "min_bbox_size": 1, "min_gt_mask_area": 2}
 
 
-def shrink_pictures(root: Section, long_side: int = _LONG_SIDE) -> None:
+@dataclass(frozen=True)
+class Scale:
+    """How far one try shrinks."""
+
+    long_side: int | None
+    """Of the largest training picture. None leaves sizes as they are written."""
+    has_few_boxes: bool = True
+    batch_size: int = 2
+
+    def __str__(self) -> str:
+        size = f"up to {self.long_side} pixels" if self.long_side else "full size"
+        counts = f", all boxes and regions, and up to {self.batch_size} pictures a step"
+        return f"pictures of {size}{'' if self.has_few_boxes else counts}"
+
+
+def shrink_pictures(root: Section, long_side: int | None) -> None:
     """Scale every size in the pipelines by one factor."""
-    sides = [side for step in transforms(root, "train") for side in _numbers(step.get("img_scale"))]
+    steps = transforms(root, "train")
+    sides = [side for step in steps for side in _numbers(step.get("img_scale"))]
     # A model with one number for its input size, like SSD, has layers that fit no other.
     is_fixed = any(isinstance(part.get("input_size"), int) for part in root.walk("model"))
-    if is_fixed or max(sides, default=0) <= long_side:
+    if is_fixed or long_side is None or max(sides, default=0) <= long_side:
         return
-    factor = long_side / max(sides)
+    # Some necks and backbones need sides that can be halved as often as the real ones.
+    unit = math.gcd(int(max(sides)), _LARGEST_STRIDE)
+    factor = (long_side // unit * unit or long_side) / max(sides)
     for split in ("train", "val"):
         _shrink_pipeline(transforms(root, split), factor)
     for part in root.sections("model"):  # Detectors that resize their own batches, like YOLOX.
@@ -36,6 +58,9 @@ def shrink_pictures(root: Section, long_side: int = _LONG_SIDE) -> None:
 def _shrink_pipeline(steps: list[Section], factor: float) -> None:
     is_resized = False
     for step in steps:
+        if step.get("scale_factor") and step.get("transforms"):  # Sizes as on disk, for testing.
+            share = max(factor, _LEAST_SHARE)
+            step.set("scale_factor", np.multiply(step.get("scale_factor"), share).tolist())
         # Sizes before the first resize refer to the picture on disk.
         is_resized = is_resized or step.get("img_scale") is not None
         if not is_resized:

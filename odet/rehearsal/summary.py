@@ -1,21 +1,29 @@
 """A rehearsal's report on the terminal."""
 
-from collections import defaultdict
-from pathlib import Path
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 
 from rich.table import Table
 from rich.text import Text
 
 from odet.checks.silencing import silenced_text
 from odet.config.sections import Change
-from odet.rehearsal.report import Report
-from odet.reporting.terminal import console, show_list, show_outcome
+from odet.findings import SEVERITIES
+from odet.rehearsal.report import Outcome, Report
+from odet.reporting.terminal import (
+    VERDICT_STYLES,
+    console,
+    show_columns,
+    show_findings,
+    show_list,
+    show_outcome,
+)
 
 _STYLES = {"passed": "green", "failed": "red", "skipped": "dim"}
 _VALUE_WIDTH = 40
 
 
-def show_report(report: Report, file: Path) -> None:
+def show_report(report: Report) -> None:
     stages = Table(box=None, pad_edge=False)
     stages.add_column("Stage")
     stages.add_column("Status")
@@ -30,7 +38,42 @@ def show_report(report: Report, file: Path) -> None:
         show_list("Not tested", report.untested)
     if report.silenced:
         console.print(f"\n{silenced_text(report.silenced)}", style="dim")
-    show_outcome(report.findings, report.verdict, file)
+    show_outcome(report.findings, report.verdict, report.page)
+
+
+def show_outcomes(coming: Iterable[Outcome], count: int) -> list[Outcome]:
+    """A line for each as it ends, with the findings that failed it. Then one table."""
+    console.print(f"Rehearsing {count} config{'s' * (count > 1)}.", style="bold")
+    outcomes = []
+    for number, outcome in enumerate(coming, 1):
+        outcomes.append(outcome)
+        console.print(Text.assemble(f"[{number}/{count}] {outcome.config}: ", _verdict(outcome)))
+        if outcome.verdict == "fail":
+            worst = [found for found in outcome.findings if found.severity == "error"]
+            show_findings(worst or (one for one in outcome.findings if one.severity == "warning"))
+            console.print()
+    console.print()
+    show_columns(
+        ["Config", "Verdict", "Seconds", "Errors and warnings", "Report"], map(_row, outcomes)
+    )
+    counts = Counter(outcome.verdict for outcome in outcomes)
+    console.print(
+        "\n" + ", ".join(f"{counts[name]} {name}" for name in VERDICT_STYLES), style="bold"
+    )
+    return outcomes
+
+
+def _verdict(outcome: Outcome) -> Text:
+    return Text(outcome.verdict, VERDICT_STYLES[outcome.verdict])
+
+
+def _row(outcome: Outcome) -> list[str | Text]:
+    grave = (
+        one.code for level in SEVERITIES[:2] for one in outcome.findings if one.severity == level
+    )
+    codes = ", ".join(dict.fromkeys(grave)) or "-"
+    page = str(outcome.page or "-")
+    return [outcome.config, _verdict(outcome), f"{outcome.seconds:.0f}", codes, page]
 
 
 def _change_lines(changes: list[Change]) -> list[str]:

@@ -9,7 +9,11 @@ from odet.cluster.launchers import rank
 from odet.findings import SEVERITIES, Finding, Verdict, verdict_of
 
 SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold blue"}
-_VERDICT_STYLES = {"pass": "bold green", "warn": "bold yellow", "fail": "bold red"}
+VERDICT_STYLES: dict[Verdict, str] = {
+    "pass": "bold green",
+    "warn": "bold yellow",
+    "fail": "bold red",
+}
 
 # Long lines are left to the terminal, so that a path can be copied or searched for whole.
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -45,7 +49,7 @@ def show_findings(findings: Iterable[Finding]) -> None:
 def show_outcome(findings: Sequence[Finding], verdict: Verdict, file: object) -> None:
     show_findings(findings)
     why = "" if verdict == verdict_of(findings, strict=False) else ", because of --strict"
-    line = (f"Verdict: {verdict}{why}", _VERDICT_STYLES[verdict])
+    line = (f"Verdict: {verdict}{why}", VERDICT_STYLES[verdict])
     console.print(Text.assemble("\n", line, f"  ({file})"))
 
 
@@ -53,6 +57,17 @@ def show_list(title: str, lines: Iterable[str]) -> None:
     console.print(f"\n{title}", style="bold")
     for line in lines:
         console.print(f"  {line}")
+
+
+def show_columns(header: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> None:
+    """A table with each row on one line, however narrow the terminal, so that grep can read it."""
+    titles = [Text(title, "bold") for title in header]
+    table = [titles, *([Text.assemble(cell) for cell in row] for row in rows)]
+    widths = [max(cell.cell_len for cell in column) for column in zip(*table, strict=True)]
+    for row in table:
+        for cell, width in zip(row[:-1], widths, strict=False):
+            cell.align("left", width)
+        console.print(Text("  ").join(row))
 
 
 def scores_text(scores: dict[str, float]) -> str:

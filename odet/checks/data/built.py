@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from mmdet.datasets import OpenImagesDataset
 
 from odet.config.sections import Section
 from odet.data.annotations import Annotations, Instance, Picture
@@ -22,7 +23,9 @@ def read_built(dataset: Any, steps: list[Section]) -> Annotations | None:
         return None
     classes = [tidy(name) for name in known_labels(dataset)]
     finder = Finder(dataset.img_prefix or "")
-    in_fractions = any(step.get("denorm_bbox") for step in steps)
+    in_fractions = isinstance(dataset, OpenImagesDataset) or any(
+        step.get("denorm_bbox") for step in steps
+    )
     pictures = []
     for index, info in enumerate(infos):
         picture = Picture(info["filename"], side(info.get("width")), side(info.get("height")))

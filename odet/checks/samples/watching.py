@@ -115,6 +115,8 @@ def _flips_padding(view: View) -> bool:
     """RandomFlip mirrors the whole picture, but its boxes within `img_shape`."""
     if not view.facts.get("flip") or view.pixels is None:
         return False
+    if "border" in view.facts:  # The padding is on record, and the head undoes the flip by that.
+        return False
     axes = {"horizontal": [1], "vertical": [0]}.get(view.facts["flip_direction"], [0, 1])
     return any(view.pixels.shape[axis] > view.facts["img_shape"][axis] for axis in axes)
 

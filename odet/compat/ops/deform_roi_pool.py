@@ -27,7 +27,7 @@ def backward(
     **settings: Any,
 ) -> None:
     write_gradients(
-        lambda *inputs: _pool(*inputs, rois=rois, **settings),
+        lambda features, offsets: _pool(features, offsets, rois, **settings),
         (features, offsets),
         grad_output,
         into=(grad_input, grad_offsets),

@@ -1,7 +1,5 @@
 """Sigmoid focal loss. MMDetection calls this kernel on CUDA only, so no CPU run misses it."""
 
-from functools import partial
-
 import torch
 import torchvision
 from torch import Tensor
@@ -19,8 +17,12 @@ def backward(
     logits: Tensor, labels: Tensor, class_weights: Tensor, grad_input: Tensor, **settings: float
 ) -> None:
     # Each loss depends on one logit, so the sum's gradient holds every derivative.
-    losses = partial(_losses, labels, class_weights, **settings)
-    write_gradients(losses, [logits], torch.ones_like(logits), into=[grad_input])
+    write_gradients(
+        lambda leaf: _losses(labels, class_weights, leaf, **settings),
+        [logits],
+        torch.ones_like(logits),
+        into=[grad_input],
+    )
 
 
 def _losses(

@@ -100,19 +100,21 @@ class VocFolders:
         return pictures
 
 
-def write_voc(annotations: Annotations, folder: Path, split_file: Path) -> None:
+def write_voc(
+    annotations: Annotations, folder: Path, split_file: Path, pictures: str = "JPEGImages"
+) -> None:
     """Write an XML file a picture into `folder`, and list them in `split_file`."""
     folder.mkdir(parents=True, exist_ok=True)
     names = [Path(picture.name).stem for picture in annotations.pictures]
     for name, picture in zip(names, annotations.pictures, strict=True):
-        content = etree.tostring(_element(picture), encoding="utf-8", pretty_print=True)
+        content = etree.tostring(_element(picture, pictures), encoding="utf-8", pretty_print=True)
         (folder / f"{name}.xml").write_bytes(content)
     split_file.write_text("".join(f"{name}\n" for name in names), encoding="utf-8")
 
 
-def _element(picture: Picture) -> etree._Element:
+def _element(picture: Picture, folder: str) -> etree._Element:
     root = etree.Element("annotation")
-    _add_fields(root, filename=picture.name)
+    _add_fields(root, folder=folder, filename=picture.name)
     _add_fields(etree.SubElement(root, "size"), width=picture.width, height=picture.height, depth=3)
     for instance in picture.instances:
         entry = etree.SubElement(root, "object")

@@ -1,0 +1,90 @@
+"""`odet configs`"""
+
+import argparse
+from typing import Any
+
+from rich.text import Text
+
+from odet.cli import shared
+from odet.config.comparison import compare
+from odet.config.load import Loaded, find_config_file, load
+from odet.config.overrides import parse_assignments
+from odet.config.sections import ABSENT, Section
+from odet.config.zoo import Entry, zoo_entries
+from odet.findings import UsageError, did_you_mean
+from odet.reporting.terminal import console, show_columns, show_finding
+
+SUMMARY = "List MMDetection's configs, print a resolved config, or compare two."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    task = parser.add_mutually_exclusive_group()
+    task.add_argument(
+        "pattern", nargs="?", metavar="PATTERN", help="list those whose name has this; * and ? work"
+    )
+    task.add_argument("--show", metavar="CONFIG", help="print it, with all that it inherits")
+    task.add_argument("--diff", nargs=2, metavar="CONFIG", help="print the settings that differ")
+    shared.add_override_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.assignments and not args.show:
+        raise UsageError("They change one config.", where="-o", remedy="Use them with --show.")
+    if args.show:
+        _show(args.show, parse_assignments(args.assignments))
+    elif args.diff:
+        _show_differences(*args.diff)
+    else:
+        _list(args.pattern or "")
+    return 0
+
+
+def _list(pattern: str) -> None:
+    if not (entries := zoo_entries(pattern)):
+        families = {entry.family for entry in zoo_entries()}
+        remedy = did_you_mean(pattern, families, "To print a config of your own, use --show.")
+        raise UsageError("No config of the zoo has that in its name.", where=pattern, remedy=remedy)
+    metrics = list(dict.fromkeys(metric for entry in entries for metric in entry.scores))
+    show_columns(["Config", *metrics, "Memory (GB)"], [_row(entry, metrics) for entry in entries])
+
+
+def _row(entry: Entry, metrics: list[str]) -> list[str]:
+    figures = [*map(entry.scores.get, metrics), entry.memory]
+    return [entry.name, *("-" if figure is None else str(figure) for figure in figures)]
+
+
+def _show(name: str, overrides: dict[str, Any]) -> None:
+    from odet.config.dump import config_text  # NumPy would slow `--help` down.
+
+    loaded = load(name, overrides, with_modules=False)
+    for finding in loaded.findings:
+        show_finding(finding)
+    console.print(config_text(loaded.cfg), end="")
+
+
+def _show_differences(*names: str) -> None:
+    from odet.config.dump import value_text
+
+    for name in names:
+        find_config_file(name)  # Before the slow imports.
+    before, after = (_settings(load(name, with_modules=False)) for name in names)
+    changes = list(compare(before, after))
+    for change in changes:
+        console.print(change.key, style="bold")
+        for sign, value, style in (("-", change.before, "red"), ("+", change.after, "green")):
+            for line in () if value is ABSENT else value_text(value).splitlines():
+                console.print(Text(f"  {sign} {line}", style))
+    if not changes:
+        console.print("Their settings are the same.")
+
+
+def _settings(loaded: Loaded) -> dict[str, Any]:
+    """Without variables such as `train_pipeline`, which would show each difference twice."""
+    from odet.checks.settings.names import TOP_LEVEL  # Needs what loading imports.
+
+    variables = {name for file in loaded.origins.files for name in file.syntax.used} - set(
+        TOP_LEVEL
+    )
+    return {
+        key: value for key, value in Section.of(loaded.cfg).values.items() if key not in variables
+    }

@@ -1,0 +1,75 @@
+"""Find the experiments among many config files, without running any."""
+
+import ast
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from odet.compat.config_files import locate, resolve, short_name
+from odet.config.load import find_config_file
+from odet.findings import OdetError, UsageError
+
+_ESSENTIALS = {"model", "data", "optimizer"}
+
+
+@dataclass(frozen=True)
+class _Outline:
+    names: frozenset[str]
+    """What it sets or inherits at the top."""
+    ancestors: frozenset[Path]
+
+
+def is_folder(name: str) -> bool:
+    return resolve(name).is_dir()
+
+
+def experiments(names: Sequence[str]) -> list[str]:
+    """The configs that files and folders stand for, each once, less the mere bases of others."""
+    files = {file.resolve(): file for name in names for file in _files(name)}
+    outline = cache(_outline)
+    inherited = {ancestor for file in files for ancestor in outline(file).ancestors}
+
+    def is_base(file: Path) -> bool:
+        is_meant_as_one = file in inherited or "_base_" in file.parts
+        return is_meant_as_one and not outline(file).names >= _ESSENTIALS
+
+    return [short_name(given) for file, given in files.items() if not is_base(file)]
+
+
+def _files(name: str) -> Iterable[Path]:
+    if not is_folder(name):
+        return [find_config_file(name)]
+    if not (files := sorted(_below(resolve(name)))):
+        raise UsageError("It holds no .py file.", where=name, remedy="Give a folder of configs.")
+    return files
+
+
+def _below(folder: Path) -> Iterator[Path]:
+    """Hidden folders, such as a notebook's backups, and the likes of `__init__.py` are none."""
+    for parent, folders, files in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        wanted = (
+            name for name in files if name.endswith(".py") and not name.startswith((".", "__"))
+        )
+        yield from (Path(parent, name) for name in wanted)
+
+
+def _outline(file: Path, heirs: frozenset[Path] = frozenset()) -> _Outline:
+    """As far as it can be read. Its rehearsal will tell what is wrong with it."""
+    names: set[str] = set()
+    ancestors: set[Path] = set()
+    try:
+        statements = ast.parse(file.read_bytes()).body
+        for statement in (one for one in statements if isinstance(one, ast.Assign)):
+            names |= (targets := {getattr(target, "id", "") for target in statement.targets})
+            bases = ast.literal_eval(statement.value) if "_base_" in targets else []
+            for name in [bases] if isinstance(bases, str) else bases:
+                if (base := locate(file.parent / name).resolve()) not in {file, *heirs}:
+                    inherited = _outline(base, heirs | {file})
+                    names |= inherited.names
+                    ancestors |= {base, *inherited.ancestors}
+    except (OdetError, OSError, SyntaxError, TypeError, ValueError):
+        pass
+    return _Outline(frozenset(names), frozenset(ancestors))

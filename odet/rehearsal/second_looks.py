@@ -1,0 +1,96 @@
+"""A crash may be the rehearsal's own doing. Before the user is blamed, it is tried less shrunk."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from odet.checks.tracebacks import describe, first_cause, frames_of
+from odet.findings import Finding, OdetError
+from odet.rehearsal.faults import Faults, Identity
+from odet.rehearsal.shrink import Scale
+
+# What a shape, a count or an empty tensor can cause. A wrong name or type fails at any size.
+_OF_SIZE = (RuntimeError, ValueError, AssertionError, IndexError, ArithmeticError)
+_OF_SIZE_CODES = ("non-finite-loss", "empty-split")
+# The model's passes, and the making of a batch.
+_SHRUNK_WORK = {"train_step", "val_step", "forward_test", "__getitem__", "collate"}
+_LARGER_SIDE, _LARGER_BATCH = 384, 8
+
+
+class _Confirmed(BaseException):
+    """Every doubted crash has come again, so the rest of this look would tell nothing."""
+
+
+@dataclass(frozen=True)
+class _Doubt:
+    finding: Finding
+    text: str
+
+
+class SecondLooks:
+    def __init__(self, faults: Faults, rewind: Callable[[], Callable[[], None]]) -> None:
+        """`rewind` goes back to before the shrinking, and returns what undoes that."""
+        self._faults, self._rewind = faults, rewind
+        self._doubts: dict[Identity, _Doubt] = {}
+        """Of the last look that ran to its end."""
+        self._met: dict[Identity, _Doubt] = {}
+        self._acquitted: list[_Doubt] = []
+
+    def perform(self, look: Callable[[Scale], None], long_side: int) -> None:
+        """Each further look gives way in one respect, and later ones keep what has helped."""
+        self._faults.on_crash, self._look, self._scale = self._meet, look, Scale(long_side)
+        self._try()
+        is_larger = self._try(long_side=max(long_side * 2, _LARGER_SIDE))
+        size_matters = is_larger or self._speaks_of_size()
+        self._try(has_few_boxes=False, batch_size=_LARGER_BATCH)
+        if size_matters:
+            self._try(long_side=None)
+
+    def _try(self, **changes: Any) -> bool:
+        """Returns whether this look's report stands."""
+        if changes and not self._doubts:
+            return False
+        scale, undo, self._met = replace(self._scale, **changes), self._rewind(), {}
+        try:
+            self._look(scale)
+        except _Confirmed:
+            undo()
+            return False
+        gone = [doubt for key, doubt in self._doubts.items() if key not in self._met]
+        self._acquitted += gone
+        self._faults.note(_acquittal(doubt.finding, scale) for doubt in self._acquitted)
+        self._scale, self._doubts = scale, self._met
+        return True
+
+    @property
+    def has_doubts(self) -> bool:
+        return bool(self._met)
+
+    def _meet(self, error: Exception, finding: Finding) -> None:
+        if _may_come_from_shrinking(error):
+            self._met[self._faults.identify(error)] = _Doubt(finding, describe(first_cause(error)))
+            if self._doubts and self._doubts.keys() <= self._met.keys():
+                raise _Confirmed
+
+    def _speaks_of_size(self) -> bool:
+        """A message that changes with the size speaks of it. An assertion may keep silent."""
+        return any(
+            self._met[key].text != doubt.text or doubt.text.startswith("AssertionError")
+            for key, doubt in self._doubts.items()
+        )
+
+
+def _may_come_from_shrinking(error: Exception) -> bool:
+    if isinstance(cause := first_cause(error), OdetError):
+        return cause.finding.code in _OF_SIZE_CODES
+    return isinstance(cause, _OF_SIZE) and any(one.name in _SHRUNK_WORK for one in frames_of(error))
+
+
+def _acquittal(crash: Finding, scale: Scale) -> Finding:
+    return Finding(
+        "shrunk-too-far",
+        "note",
+        crash.where,
+        f"Shrunk, it failed, so the rehearsal started again with {scale}.\n{crash.message}",
+        "debug_config = dict(picture_side=N), or LESS_BBOXES=0, saves the first try.",
+    )
