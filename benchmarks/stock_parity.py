@@ -1,8 +1,8 @@
-"""Compare odet with stock MMDetection on compiled operators: losses, detections, checkpoints.
+"""Compare odet with stock MMDetection on compiled operators: losses, detections and speed.
 
-Run it from a folder with COCO-format data in data/coco. For each model, both sides train briefly
-with their own script. Each of the two checkpoints is then loaded by both sides, which compute the
-losses and detections of one shared batch; and each side resumes the other's run.
+Run it from a folder with COCO-format data in data/coco. Both sides load the same random weights,
+and compute the losses and detections of one shared batch. With --exchange, each side instead trains
+briefly with its own script; both are compared on each checkpoint, and each resumes the other's run.
 """
 
 import argparse
@@ -11,8 +11,8 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -22,9 +22,15 @@ from odet.config.dump import config_text
 from odet.config.sections import Section
 
 MODELS = [
-    "faster_rcnn/faster_rcnn_r50_fpn_1x_coco.py",
+    "dcn/faster_rcnn_r50_fpn_dconv_c3-c5_1x_coco.py",
+    "dcnv2/faster_rcnn_r50_fpn_mdconv_c3-c5_1x_coco.py",
+    "dyhead/atss_r50_fpn_dyhead_1x_coco.py",
+    "faster_rcnn/faster_rcnn_r50_fpn_soft_nms_1x_coco.py",
     "mask_rcnn/mask_rcnn_r50_fpn_1x_coco.py",
+    "pisa/pisa_faster_rcnn_r50_fpn_1x_coco.py",
+    "point_rend/point_rend_r50_caffe_fpn_mstrain_1x_coco.py",
     "retinanet/retinanet_r50_fpn_1x_coco.py",
+    "vfnet/vfnet_r50_fpn_1x_coco.py",
     "yolox/yolox_tiny_8x8_300e_coco.py",
 ]
 PROBE = Path(__file__).with_name("stock_parity_probe.py")
@@ -62,7 +68,27 @@ def write_short_experiment(model: str, folder: Path) -> Path:
     return folder / "experiment.py"
 
 
-def compare(ours: dict[str, Any], stock: dict[str, Any]) -> str:
+def write_random_weights(config: Path, file: Path) -> None:
+    """None stays 0: that would switch residual branches off, and offsets with them."""
+    import torch
+
+    from odet.engine.model import build_model
+
+    torch.manual_seed(0)
+    weights = build_model(odet.load_config(config), for_training=True).state_dict()
+    for name, tensor in weights.items():
+        if name.endswith("weight") and not tensor.any():
+            tensor.normal_(std=0.1 if tensor.ndim == 1 else 0.01)
+    torch.save({"state_dict": weights}, file)
+
+
+def compare(pythons: dict[str, str], config: Path, checkpoint: Path) -> str:
+    for side, python in pythons.items():
+        run(python, PROBE, side, config, checkpoint, config.parent)
+    ours, stock = (json.loads(config.with_name(f"{side}.json").read_text()) for side in pythons)
+    times = (
+        f"{work} {ours['seconds'][work] / time:.2f}" for work, time in stock["seconds"].items()
+    )
     loss_gap = max(
         abs(ours["losses"][name] - value) / max(abs(value), 1e-12)
         for name, value in stock["losses"].items()
@@ -72,38 +98,39 @@ def compare(ours: dict[str, Any], stock: dict[str, Any]) -> str:
     gaps = np.abs(theirs[:, None] - mine[None]).max(axis=2).min(axis=1)
     return (
         f"losses within {loss_gap:.1e}; {len(mine)} and {len(theirs)} detections, "
-        f"{(gaps < 1e-2).sum()} the same, farthest {gaps.max():.1e}"
+        f"{(gaps < 1e-2).sum()} the same, farthest {gaps.max():.1e}; time of {', '.join(times)}"
     )
+
+
+def exchange(pythons: dict[str, str], config: Path) -> Iterator[str]:
+    trainers: dict[str, list[object]] = {
+        "odet": [pythons["odet"], "-m", "odet", "train", "--device", "cpu"],
+        "stock": [pythons["stock"], zoo_folder().parent / "tools" / "train.py"],
+    }
+    for author, reader in (("odet", "stock"), ("stock", "odet")):
+        checkpoint = config.with_name(author) / "epoch_1.pth"
+        run(*trainers[author], config, "--seed", 0, "--work-dir", checkpoint.parent)
+        longer = ("--cfg-options", "runner.max_epochs=2", "--work-dir", config.with_name("resumed"))
+        run(*trainers[reader], config, "--resume-from", checkpoint, *longer)
+        yield f"{author}'s checkpoint, which {reader} resumed: {compare(pythons, config, checkpoint)}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("stock_python", help="the interpreter of the stock environment")
     parser.add_argument("models", nargs="*", default=MODELS)
+    parser.add_argument("--exchange", action="store_true", help="train, and swap checkpoints")
     args = parser.parse_args()
     odet.setup()
     pythons = {"odet": sys.executable, "stock": args.stock_python}
-    trainers = {
-        "odet": [sys.executable, "-m", "odet", "train", "--device", "cpu"],
-        "stock": [args.stock_python, zoo_folder().parent / "tools" / "train.py"],
-    }
     for model in args.models:
-        with tempfile.TemporaryDirectory() as name:
-            folder = Path(name)
-            config = write_short_experiment(model, folder)
-            for author, reader in (("odet", "stock"), ("stock", "odet")):
-                checkpoint = folder / author / "epoch_1.pth"
-                run(*trainers[author], config, "--seed", 0, "--work-dir", folder / author)
-                for side, python in pythons.items():
-                    run(python, PROBE, side, config, checkpoint, folder)
-                ours, stock = (
-                    json.loads((folder / f"{side}.json").read_text()) for side in pythons
-                )
-                longer = ("--cfg-options", "runner.max_epochs=2", "--work-dir", folder / "resumed")
-                run(*trainers[reader], config, "--resume-from", checkpoint, *longer)
-                print(
-                    f"{model}, {author}'s checkpoint: {compare(ours, stock)}; {reader} resumed it"
-                )
+        with tempfile.TemporaryDirectory() as folder:
+            config = write_short_experiment(model, Path(folder))
+            if args.exchange:
+                print(model, *exchange(pythons, config), sep="\n  ", flush=True)
+            else:
+                write_random_weights(config, weights := Path(folder, "random.pth"))
+                print(f"{model}: {compare(pythons, config, weights)}", flush=True)
 
 
 if __name__ == "__main__":

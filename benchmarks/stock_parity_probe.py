@@ -1,10 +1,12 @@
-"""One side of stock_parity.py: the losses and detections of a checkpoint on the shared batch.
+"""One side of stock_parity.py: the losses, detections and speed of a checkpoint on the shared batch.
 
 This file also runs in the stock environment, on Python 3.10 and without odet.
 """
 
 import json
 import sys
+import time
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +49,16 @@ def walk(value: Any, visit: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
+def timed(work: Any) -> tuple[Any, float]:
+    """The first result, and the least processor time of three rounds."""
+    results, times = [], []
+    for _ in range(3):
+        start = time.process_time()
+        results.append(work())
+        times.append(time.process_time() - start)
+    return results[0], min(times)
+
+
 def main(side: str, config: str, checkpoint: str, folder: str) -> None:
     if side == "odet":
         import odet
@@ -63,19 +75,27 @@ def main(side: str, config: str, checkpoint: str, folder: str) -> None:
         sys.exit(f"{side} found no weights for {missing}")
     training_batch, test_batch = shared_batches(cfg, Path(folder, "batches.pth"))
 
-    with torch.no_grad():
-        (result,) = model.eval()(return_loss=False, rescale=True, **test_batch)
+    def infer() -> Any:
+        with torch.no_grad():
+            return model.eval()(return_loss=False, rescale=True, **deepcopy(test_batch))[0]
+
+    def step() -> Any:
+        torch.manual_seed(0)  # Regions are sampled at random.
+        model.zero_grad()
+        outputs = model.train().train_step(deepcopy(training_batch), None)
+        outputs["loss"].backward()
+        return outputs["log_vars"]
+
+    (result, inference_time), (losses, step_time) = timed(infer), timed(step)
     boxes, masks = result if isinstance(result, tuple) else (result, None)
     detections = [
         [label, *box.tolist(), int(masks[label][index].sum()) if masks else 0]
         for label, found in enumerate(boxes)
         for index, box in enumerate(found)
     ]
-    torch.manual_seed(0)  # Regions are sampled at random.
-    losses = model.train().train_step(training_batch, None)["log_vars"]
-    Path(folder, f"{side}.json").write_text(
-        json.dumps({"losses": losses, "detections": detections})
-    )
+    seconds = {"a step": step_time, "inference": inference_time}
+    outcome = {"losses": losses, "detections": detections, "seconds": seconds}
+    Path(folder, f"{side}.json").write_text(json.dumps(outcome))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Rehearse MMDetection's configs with no data, and keep the outcomes in results/zoo.csv.
 
 One config of each family comes first. It pays for its own imports, and is timed against importing
-torch and torchvision. Configs that the file has are skipped, so it can be stopped and started again.
+torch and torchvision. Configs that the file has are skipped, so a stopped sweep can go on.
 """
 
 import argparse

@@ -51,6 +51,17 @@ def test_corner_pooling_rehearses_and_its_test_flip_is_no_fault(rehearse):
     assert codes == {"missing-data"}, report["findings"]
 
 
+def test_a_loss_weight_of_the_users_is_still_judged(rehearse):
+    report = rehearse("tiny.py", "-o", "model.roi_head.bbox_head.loss_cls.loss_weight=1e4")
+    assert "odd-loss" in {found["code"] for found in report["findings"]}
+
+
+def test_deformable_layers_load_in_silence(python):
+    script = "import odet; odet.setup(); from mmcv.ops import DeformConv2dPack as Layer\n"
+    script += "Layer(1, 1, 1).load_state_dict(Layer(1, 1, 1).state_dict())"
+    assert python("-c", script).output == ""
+
+
 def test_a_file_that_the_wheel_lacks_is_named_with_its_key(rehearse):
     report = rehearse("mmdet::rfnext/rfnext_fixed_single_branch_mask_rcnn_pvtv2-b0_fpn_1x_coco.py")
     (error,) = (found for found in report["findings"] if found["severity"] == "error")

@@ -13,6 +13,7 @@ from urllib.parse import urlparse
 import numpy as np
 import safetensors.torch
 import torch
+from mmcv.ops import deform_conv, modulated_deform_conv
 from mmcv.runner import CheckpointLoader
 from mmcv.runner import checkpoint as mmcv_checkpoint
 
@@ -47,6 +48,8 @@ def install() -> None:
     # Ranks would meet at a barrier around a download, which hangs if one skips it or is alone.
     mmcv_checkpoint.get_dist_info = lambda: (0, 1)
     CheckpointLoader.register_scheme("hf://", load_from_hub, force=True)
+    # Their one message tells of an upgrade, for each layer of a checkpoint that needs none.
+    deform_conv.print_log = modulated_deform_conv.print_log = lambda *args, **kwargs: None
 
 
 def load_from_local(filename: str | Path, map_location: Any = "cpu", *, lazy: bool = False) -> Any:

@@ -55,7 +55,9 @@ class Health(EngineHook):
     def after_train_iter(self, runner: Any) -> None:
         self._recording.close()
 
-    def findings(self, world_size: int | None, *, finds_unused: bool) -> Iterator[Finding]:
+    def findings(
+        self, world_size: int | None, *, finds_unused: bool, has_zoos_losses: bool
+    ) -> Iterator[Finding]:
         self._recording.close()
         yield from self._seen.values()
         for step in self._taken:
@@ -65,7 +67,9 @@ class Health(EngineHook):
         if steps := [step for step in self._probed + self._taken if step.gradients]:
             # Later, a hook may have changed the terms, for all ranks alike.
             alike = [step for step in self._probed + self._taken[:1] if step.terms]
-            yield from check_losses([step for step in steps if step.terms], alike, world_size)
+            with_terms = [step for step in steps if step.terms]
+            is_published = has_zoos_losses and not self._is_own
+            yield from check_losses(with_terms, alike, world_size, is_published=is_published)
             yield from check_gradients(steps, Wrapping(world_size, finds_unused, self._as_built))
             yield from check_optimised(steps, self._model, self._runner.optimizers.values())
 

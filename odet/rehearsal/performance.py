@@ -19,7 +19,7 @@ from odet.checks.space import check_run_space
 from odet.cluster.devices import choose_device
 from odet.cluster.ranks import from_main, is_main
 from odet.config.load import Loaded, copy_config
-from odet.config.sections import Section, net_changes
+from odet.config.sections import Section, flatten, net_changes
 from odet.config.settings import load_in_main_process
 from odet.debug.confine import confine_outputs
 from odet.debug.effects import apply_flags, limit, set_debug_defaults, smaller_batch_size
@@ -205,7 +205,13 @@ class Performance:
         tour = runs.unbroken(runner, self._schedule, self._open_checkpoint)
         self._report.rates = sorted(tour.witness.rates.items())
         finds_unused = bool(self._cfg.get("find_unused_parameters"))
-        faults.note(health.findings(self._options.world_size, finds_unused=finds_unused))
+        faults.note(
+            health.findings(
+                self._options.world_size,
+                finds_unused=finds_unused,
+                has_zoos_losses=self._has_zoos_losses(),
+            )
+        )
         for evaluation in (hook for hook in tour.hooks if isinstance(hook, Evaluation)):
             if tour.script.metrics and is_main():
                 self._clock.enter("evaluate")
@@ -217,6 +223,11 @@ class Performance:
             self._data = self._small_data()  # For the next runner, as they were.
         if not self._looks.has_doubts:
             self._real = None
+
+    def _has_zoos_losses(self) -> bool:
+        origins, settings = self._loaded.origins, flatten(self._as_written.get("model"), "model")
+        weighty = (key for key, _ in settings if "loss" in key or "weight" in key)
+        return bool(origins.files) and not any(map(origins.is_users, weighty))
 
     def _check_weights(self, model: Any) -> None:
         """As the first step finds them: a hook may have replaced what was loaded."""

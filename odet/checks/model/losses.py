@@ -20,8 +20,13 @@ def on_several_devices(world_size: int | None) -> tuple[Severity, str]:
     return "error", f"The run has {world_size} devices."
 
 
-def check_losses(steps: list[Step], alike: list[Step], world_size: int | None) -> Iterator[Finding]:
-    """`alike` are those of the steps that met the model in the same state."""
+def check_losses(
+    steps: list[Step], alike: list[Step], world_size: int | None, *, is_published: bool
+) -> Iterator[Finding]:
+    """`alike` are those of the steps that met the model in the same state.
+
+    Some published losses start far out of balance, and are known to train.
+    """
     names = dict.fromkeys(name for step in steps for name in step.terms)
     terms = {name: [s.terms[name] for s in steps if name in s.terms] for name in names}
     summed = {name: seen for name, seen in terms.items() if "loss" in name}
@@ -54,7 +59,8 @@ def check_losses(steps: list[Step], alike: list[Step], world_size: int | None) -
             "MMDetection adds up the terms with 'loss' in their name.",
             "Rename it to train on it, or detach it.",
         )
-    yield from _check_sizes({name: [term.value for term in seen] for name, seen in summed.items()})
+    if not is_published:
+        yield from _check_sizes({name: [t.value for t in seen] for name, seen in summed.items()})
     yield from _check_steadiness(alike, world_size)
 
 
