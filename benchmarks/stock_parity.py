@@ -112,7 +112,7 @@ def exchange(pythons: dict[str, str], config: Path) -> Iterator[str]:
         run(*trainers[author], config, "--seed", 0, "--work-dir", checkpoint.parent)
         longer = ("--cfg-options", "runner.max_epochs=2", "--work-dir", config.with_name("resumed"))
         run(*trainers[reader], config, "--resume-from", checkpoint, *longer)
-        yield f"{author}'s checkpoint, which {reader} resumed: {compare(pythons, config, checkpoint)}"
+        yield f"{author}'s, which {reader} resumed: {compare(pythons, config, checkpoint)}"
 
 
 def main() -> None:

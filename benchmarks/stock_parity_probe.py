@@ -1,4 +1,4 @@
-"""One side of stock_parity.py: the losses, detections and speed of a checkpoint on the shared batch.
+"""One side of stock_parity.py: the losses, detections and speed of a checkpoint on one batch.
 
 This file also runs in the stock environment, on Python 3.10 and without odet.
 """

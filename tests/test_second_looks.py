@@ -52,10 +52,18 @@ def codes(report):
         ("img[3]", 128),
         ("losses['loss_own'] = img[..., 200:].mean() * 0 + losses['loss_cls']", 384),
         ("img + torch.zeros(640)", 640),
-        ("assert side == 640", 640),
+        ("img[0, 0, 0].topk(600)", 640),
         ("img[0, 0, 0].topk(300)\n        img[3]", 384),
     ],
-    ids=["pixels", "regions", "batch", "mean of nothing", "fixed size", "silent assertion", "both"],
+    ids=[
+        "pixels",
+        "regions",
+        "batch",
+        "mean of nothing",
+        "fixed size",
+        "a message without sizes",
+        "both",
+    ],
 )
 def test_a_model_that_needs_more_gets_it(look, line, kept):
     report, seen = look(line)
@@ -72,8 +80,9 @@ def test_a_model_that_needs_more_gets_it(look, line, kept):
         ("self.absent", [128]),
         ("torch.zeros(2) + torch.zeros(3)", [128, 384]),
         ("img + torch.zeros(7)", [128, 384, 640]),
+        ("raise torch.OutOfMemoryError() if side > 128 else ValueError()", [128, 384, 640]),
     ],
-    ids=["a wrong name", "the same at any size", "wrong at every size"],
+    ids=["a wrong name", "the same at any size", "wrong at every size", "no memory"],
 )
 def test_a_true_fault_is_told_once_as_it_was_first_met(look, line, sides):
     report, seen = look(line)

@@ -8,7 +8,9 @@ import pytest
 from conftest import variant
 
 import odet
-from odet.config.sections import Section, plain
+from odet.config.sections import Section, lookup, plain
+from odet.config.splits import datasets
+from odet.rehearsal.shrink import shrink_pictures
 
 FASTER_RCNN = "mmdet::faster_rcnn/faster_rcnn_r50_fpn_1x_coco.py"
 # benchmarks/zoo.py rehearses them all. These have the operators, files and packages.
@@ -42,9 +44,24 @@ def test_it_rehearses_with_no_data(rehearse, config):
     assert "shrunk-too-far" not in str(report)
 
 
+@pytest.mark.parametrize(
+    ("config", "key", "expected"),
+    [
+        ("detr/detr_r50_8x2_150e_coco.py", "3.policies.1.2.img_scale.10", (96, 160)),
+        ("nas_fpn/retinanet_r50_nasfpn_crop640_50e_coco.py", "3.crop_size", (128, 128)),
+        ("ssd/ssd300_coco.py", "4.img_scale", (300, 300)),
+    ],
+    ids=["by the last resize", "a multiple of 128 stays one", "a fixed size"],
+)
+def test_how_sizes_shrink(config, key, expected):
+    root = Section.of(odet.load_config(f"mmdet::{config}"))
+    shrink_pictures(root, 160)
+    assert lookup(next(datasets(root, "train")).get("pipeline"), key.split(".")) == expected
+
+
 def test_corner_pooling_rehearses_and_its_test_flip_is_no_fault(rehearse):
-    narrow = "model = dict(backbone=dict(stage_channels=[8] * 6, feat_channel=8, num_stacks=1), "
-    narrow += "bbox_head=dict(in_channels=8, num_feat_levels=1))"
+    narrow = "model = dict(backbone=dict(stage_channels=[8] * 6, feat_channel=8), "
+    narrow += "bbox_head=dict(in_channels=8))"
     config = variant(narrow, base="mmdet::cornernet/cornernet_hourglass104_mstest_8x6_210e_coco.py")
     report = rehearse(config, *FEW_STEPS)
     codes = {found["code"] for found in report["findings"] if found["severity"] != "note"}

@@ -38,7 +38,7 @@ def _default_to_cpu(function: Callable[..., Any]) -> None:
     # Changing the function object reaches every module that has already imported it.
     if function.__defaults__:
         function.__defaults__ = tuple(
-            "cpu" if isinstance(value, str) and value == "cuda" else value
+            "cpu" if isinstance(value, str) and value.startswith("cuda") else value
             for value in function.__defaults__
         )
 

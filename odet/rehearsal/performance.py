@@ -3,8 +3,8 @@
 import gc
 import os
 import tempfile
-from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from odet.config.load import Loaded, copy_config
 from odet.config.sections import Section, flatten, net_changes
 from odet.config.settings import load_in_main_process
 from odet.debug.confine import confine_outputs
-from odet.debug.effects import apply_flags, limit, set_debug_defaults, smaller_batch_size
+from odet.debug.effects import limit
 from odet.engine.build import build_runner
 from odet.engine.checkpoints import Checkpoint, load_all_weights
 from odet.engine.datasets import Datasets, build_datasets, used_splits
@@ -66,7 +66,7 @@ class Performance:
         self._faults = Faults(self._cfg, report, clock, goes_on=goes_on)
         self._device = choose_device(options.device)
         self._as_written = Section.of(copy_config(self._cfg))
-        self._looks = SecondLooks(self._faults, self._rewind)
+        self._looks = SecondLooks(self._root, self._faults)
         self._workspace, self._has_built = Workspace(), False
         self._saved: set[Path] = set()
         self._real: RealData | None = None
@@ -91,9 +91,8 @@ class Performance:
                 with self._faults.tolerated():
                     check_real_data(cfg, folder, self._faults)
                 self._study_data(Path(scratch))
-                self._work_dir, self._users_flags = work_dir, flags_on()
-                self._unshrunk = self._bookmark()
-                self._looks.perform(self._look, limit(self._root, "picture_side"))
+                look = partial(self._look, work_dir, flags_on())
+                self._looks.perform(look, limit(self._root, "picture_side"))
             except Exception as error:
                 self._give_up(error)
             finally:
@@ -103,28 +102,11 @@ class Performance:
         self._faults.crashed(error)
         self._faults.untested("all that comes after the fault")
 
-    def _bookmark(self) -> Callable[[], None]:
-        """Returns what puts the config and the report back as they are now."""
-        root, restore_report = self._root, self._faults.bookmark()
-        cfg, changes = copy_config(self._cfg), list(root.changes)
-
-        def restore() -> None:
-            root.values.clear()
-            root.values.update(Section.of(copy_config(cfg)).values)
-            root.changes[:] = changes
-            restore_report()
-
-        return restore
-
-    def _rewind(self) -> Callable[[], None]:
-        undo = self._bookmark()
-        self._unshrunk()
+    def _look(self, work_dir: Path, users_flags: list[str], scale: shrink.Scale) -> None:
         self._checkpoint = None
-        return undo
-
-    def _look(self, scale: shrink.Scale) -> None:
         try:
-            self._shrink(scale)
+            shrink.shrink(self._root, scale, self._device, users_flags)
+            self._prepare(work_dir)
             self._perform()
         except Exception as error:
             self._give_up(error)
@@ -144,20 +126,10 @@ class Performance:
         self._schedule = Schedule.of(root, steps or ASSUMED_STEPS_PER_EPOCH)
         self._report.steps_per_epoch = self._schedule.epochs and self._schedule.steps_per_epoch
 
-    def _shrink(self, scale: shrink.Scale) -> None:
+    def _prepare(self, work_dir: Path) -> None:
         root = self._root
-        set_debug_defaults(debug=True, on_gpu=self._device.type == "cuda")
-        # Hooks must meet evaluations when the real run has them.
-        held_back = {"FREQUENT_EVAL", "SMALLER_BATCH_SIZE"}
-        held_back |= set() if scale.has_few_boxes else {"LESS_BBOXES"}
-        apply_flags(root, but=held_back.difference(self._users_flags))
-        if "SMALLER_BATCH_SIZE" in flags_on():
-            smaller_batch_size(root, scale.batch_size)
-        shrink.shrink_pictures(root, scale.long_side)
-        shrink.use_one_worker(root)
-        shrink.keep_weak_detections(root)
         skip_unfit_hooks(root, self._faults)
-        confine_outputs(root, self._work_dir)
+        confine_outputs(root, work_dir)
         if self._options.pdb:  # A debugger cannot stop in a worker.
             load_in_main_process(root)
         self._data = self._small_data()

@@ -1,10 +1,15 @@
 """A crash may be the rehearsal's own doing. Before the user is blamed, it is tried less shrunk."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+from mmcv import ConfigDict
+
 from odet.checks.tracebacks import describe, first_cause, frames_of
+from odet.config.sections import Section, plain
 from odet.findings import Finding, OdetError
 from odet.rehearsal.faults import Faults, Identity
 from odet.rehearsal.shrink import Scale
@@ -17,8 +22,8 @@ _SHRUNK_WORK = {"train_step", "val_step", "forward_test", "__getitem__", "collat
 _LARGER_SIDE, _LARGER_BATCH = 384, 8
 
 
-class _Confirmed(BaseException):
-    """Every doubted crash has come again, so the rest of this look would tell nothing."""
+class _Fruitless(BaseException):
+    """Every doubted crash has come again, or memory is short: this look can clear nothing."""
 
 
 @dataclass(frozen=True)
@@ -28,9 +33,8 @@ class _Doubt:
 
 
 class SecondLooks:
-    def __init__(self, faults: Faults, rewind: Callable[[], Callable[[], None]]) -> None:
-        """`rewind` goes back to before the shrinking, and returns what undoes that."""
-        self._faults, self._rewind = faults, rewind
+    def __init__(self, root: Section, faults: Faults) -> None:
+        self._root, self._faults = root, faults
         self._doubts: dict[Identity, _Doubt] = {}
         """Of the last look that ran to its end."""
         self._met: dict[Identity, _Doubt] = {}
@@ -39,21 +43,25 @@ class SecondLooks:
     def perform(self, look: Callable[[Scale], None], long_side: int) -> None:
         """Each further look gives way in one respect, and later ones keep what has helped."""
         self._faults.on_crash, self._look, self._scale = self._meet, look, Scale(long_side)
+        self._rewind = self._bookmark()
         self._try()
-        is_larger = self._try(long_side=max(long_side * 2, _LARGER_SIDE))
-        size_matters = is_larger or self._speaks_of_size()
+        larger = max(long_side * 2, _LARGER_SIDE)
+        is_larger = self._try(long_side=larger)
+        size_matters = is_larger or self._may_be_of_size()
         self._try(has_few_boxes=False, batch_size=_LARGER_BATCH)
         if size_matters:
+            self._try(long_side=larger * 2)
             self._try(long_side=None)
 
     def _try(self, **changes: Any) -> bool:
         """Returns whether this look's report stands."""
         if changes and not self._doubts:
             return False
-        scale, undo, self._met = replace(self._scale, **changes), self._rewind(), {}
+        scale, undo, self._met = replace(self._scale, **changes), self._bookmark(), {}
+        self._rewind()
         try:
             self._look(scale)
-        except _Confirmed:
+        except _Fruitless:
             undo()
             return False
         gone = [doubt for key, doubt in self._doubts.items() if key not in self._met]
@@ -62,20 +70,35 @@ class SecondLooks:
         self._scale, self._doubts = scale, self._met
         return True
 
+    def _bookmark(self) -> Callable[[], None]:
+        """Returns what puts the config and the report back as they are now."""
+        root, restore_report = self._root, self._faults.bookmark()
+        values, changes = plain(root.values), list(root.changes)
+
+        def restore() -> None:
+            root.values.clear()
+            root.values.update(ConfigDict(plain(values)))
+            root.changes[:] = changes
+            restore_report()
+
+        return restore
+
     @property
     def has_doubts(self) -> bool:
         return bool(self._met)
 
     def _meet(self, error: Exception, finding: Finding) -> None:
+        if self._doubts and isinstance(first_cause(error), MemoryError | torch.OutOfMemoryError):
+            raise _Fruitless
         if _may_come_from_shrinking(error):
             self._met[self._faults.identify(error)] = _Doubt(finding, describe(first_cause(error)))
             if self._doubts and self._doubts.keys() <= self._met.keys():
-                raise _Confirmed
+                raise _Fruitless
 
-    def _speaks_of_size(self) -> bool:
-        """A message that changes with the size speaks of it. An assertion may keep silent."""
-        return any(
-            self._met[key].text != doubt.text or doubt.text.startswith("AssertionError")
+    def _may_be_of_size(self) -> bool:
+        """Only a message whose numbers stay the same shows that size has no part in it."""
+        return not all(
+            key in self._met and self._met[key].text == doubt.text and re.search(r"\d", doubt.text)
             for key, doubt in self._doubts.items()
         )
 

@@ -1,14 +1,16 @@
-"""Make a rehearsal's pictures small, and its loaders light."""
+"""Make a rehearsal's pictures small, its batches few and its loaders light."""
 
 import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 
 from odet.config.sections import Section
 from odet.config.splits import transforms
-from odet.debug.effects import model_settings
+from odet.debug.effects import apply_flags, model_settings, set_debug_defaults, smaller_batch_size
+from odet.flags import flags_on
 
 SCORE_THRESHOLDS = ("score_thr", "conf_thr", "filter_thr")
 
@@ -35,10 +37,25 @@ class Scale:
         return f"pictures of {size}{'' if self.has_few_boxes else counts}"
 
 
+def shrink(root: Section, scale: Scale, device: torch.device, users_flags: list[str]) -> None:
+    set_debug_defaults(debug=True, on_gpu=device.type == "cuda")
+    # Hooks must meet evaluations when the real run has them.
+    held_back = {"FREQUENT_EVAL", "SMALLER_BATCH_SIZE"}
+    if not scale.has_few_boxes:
+        held_back.add("LESS_BBOXES")
+    apply_flags(root, but=held_back.difference(users_flags))
+    if "SMALLER_BATCH_SIZE" in flags_on():
+        smaller_batch_size(root, scale.batch_size)
+    shrink_pictures(root, scale.long_side)
+    _use_one_worker(root)
+    keep_weak_detections(root)
+
+
 def shrink_pictures(root: Section, long_side: int | None) -> None:
     """Scale every size in the pipelines by one factor."""
     steps = transforms(root, "train")
-    sides = [side for step in steps for side in _numbers(step.get("img_scale"))]
+    # The last resize counts. An earlier one may have a bound that no picture reaches.
+    sides = next(filter(None, (_numbers(step.get("img_scale")) for step in reversed(steps))), [])
     # A model with one number for its input size, like SSD, has layers that fit no other.
     is_fixed = any(isinstance(part.get("input_size"), int) for part in root.walk("model"))
     if is_fixed or long_side is None or max(sides, default=0) <= long_side:
@@ -93,7 +110,7 @@ def _scaled(size: Any, factor: float, unit: int = _STRIDE, smallest: int = _SMAL
     return scaled if size >= 0 else -scaled
 
 
-def use_one_worker(root: Section) -> None:
+def _use_one_worker(root: Section) -> None:
     """One worker shows what goes wrong in workers; more only cost time."""
     for data in root.sections("data"):
         loaders = [data, *data.sections("train_dataloader"), *data.sections("val_dataloader")]

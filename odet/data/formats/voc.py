@@ -101,9 +101,12 @@ class VocFolders:
 
 
 def write_voc(
-    annotations: Annotations, folder: Path, split_file: Path, pictures: str = "JPEGImages"
+    annotations: Annotations, folder: Path, split_file: Path, pictures: str | None = None
 ) -> None:
-    """Write an XML file a picture into `folder`, and list them in `split_file`."""
+    """Write an XML file a picture into `folder`, and list them in `split_file`.
+
+    Each names the folder `pictures`, if that is given.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     names = [Path(picture.name).stem for picture in annotations.pictures]
     for name, picture in zip(names, annotations.pictures, strict=True):
@@ -112,9 +115,11 @@ def write_voc(
     split_file.write_text("".join(f"{name}\n" for name in names), encoding="utf-8")
 
 
-def _element(picture: Picture, folder: str) -> etree._Element:
+def _element(picture: Picture, folder: str | None) -> etree._Element:
     root = etree.Element("annotation")
-    _add_fields(root, folder=folder, filename=picture.name)
+    if folder is not None:
+        _add_fields(root, folder=folder)
+    _add_fields(root, filename=picture.name)
     _add_fields(etree.SubElement(root, "size"), width=picture.width, height=picture.height, depth=3)
     for instance in picture.instances:
         entry = etree.SubElement(root, "object")
