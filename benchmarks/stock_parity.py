@@ -7,6 +7,7 @@ briefly with its own script; both are compared on each checkpoint, and each resu
 
 import argparse
 import json
+import logging
 import os
 import subprocess
 import sys
@@ -74,6 +75,7 @@ def write_random_weights(config: Path, file: Path) -> None:
 
     from odet.engine.model import build_model
 
+    logging.disable(logging.INFO)  # Three lines a parameter.
     torch.manual_seed(0)
     weights = build_model(odet.load_config(config), for_training=True).state_dict()
     for name, tensor in weights.items():

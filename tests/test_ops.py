@@ -72,6 +72,13 @@ def test_soft_nms_lowers_scores_one_pick_at_a_time(device, method, seed, count, 
     assert torch.equal(found[:, :4].cpu(), boxes[kept.cpu()])
 
 
+def test_soft_nms_is_the_same_in_blocks_and_row_by_row(device, monkeypatch):
+    boxes, scores = (one.to(device) for one in scored_boxes(0, 300))
+    in_blocks = ops.soft_nms(boxes, scores)
+    monkeypatch.setattr("odet.compat.ops.overlaps._MOST_PAIRS_KEPT", 0)
+    torch.testing.assert_close(ops.soft_nms(boxes, scores), in_blocks)
+
+
 @given(seed=st.integers(0, 2**31), count=st.integers(0, 30), least=st.sampled_from([0, 0.3]))
 def test_nms_match_puts_each_box_with_the_best_that_it_overlaps(device, seed, count, least):
     boxes, scores = scored_boxes(seed, count)

@@ -53,6 +53,7 @@ def codes(report):
         ("losses['loss_own'] = img[..., 200:].mean() * 0 + losses['loss_cls']", 384),
         ("img + torch.zeros(640)", 640),
         ("img[0, 0, 0].topk(600)", 640),
+        ("assert side == 640, 'must be 640'", 640),
         ("img[0, 0, 0].topk(300)\n        img[3]", 384),
     ],
     ids=[
@@ -62,6 +63,7 @@ def codes(report):
         "mean of nothing",
         "fixed size",
         "a message without sizes",
+        "a fixed message",
         "both",
     ],
 )

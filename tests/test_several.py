@@ -39,7 +39,7 @@ def test_each_config_has_a_process_and_no_fault_stops_the_others(python):
         a_sound=TINY + counted,
         b_typo=TINY + "model = dict(neck=dict(type='FPNN'))\n" + counted,
         c_syntax="model = dict(",
-        d_killed="import os, signal; os.kill(os.getpid(), signal.SIGKILL)",
+        d_killed=TINY + "import os, signal; os.kill(os.getpid(), signal.SIGKILL)",
         e_away=TINY + "data = dict(train=dict(ann_file='absent.json'))",
     )
     outcome = python("-m", "odet", "train", "configs", "--debug", "--world-size", "1")
@@ -69,19 +69,47 @@ def test_namesakes_get_folders_of_their_own_and_flags_reach_all(python):
     assert (strict.status, "warning [missing-data]" in strict.output) == (1, True)
 
 
-def test_only_incomplete_files_that_serve_as_bases_are_left_out():
+def test_ctrl_c_still_gives_the_table_and_leaves_no_stand_ins(python):
+    Path("stop.py").write_text("""
+import os, signal, time
+from mmcv.runner import HOOKS, Hook
+
+@HOOKS.register_module()
+class Stop(Hook):
+    def before_run(self, runner):
+        for process in (os.getppid(), os.getpid()):
+            os.kill(process, signal.SIGINT)
+        time.sleep(60)
+""")
+    stops = "custom_imports = dict(imports=['stop'])\ncustom_hooks = [dict(type='Stop')]"
+    write(a="model = dict(", b=TINY + stops, c=TINY)
+    Path("temporary").mkdir()
+    outcome = python(
+        "-m", "odet", "train", "configs", "--debug", TMPDIR=str(Path("temporary").absolute())
+    )
+    assert (outcome.status, table(outcome.output)) == (
+        130,
+        {"configs/a.py": ("fail", "bad-config")},
+    )
+    assert "1 fail, 2 not done" in outcome.output
+    assert not list(Path("temporary").glob("odet-standins-*"))
+
+
+def test_only_scripts_and_incomplete_bases_are_left_out():
     write(
         schedule="runner = dict(max_epochs=1)",
         parent=TINY,
         child="_base_ = ['parent.py', 'schedule.py']",
         forgotten="model = dict()",
+        plots="import matplotlib",
         circle="_base_ = 'circle.py'",
     )
     for name in ("_base_/unused.py", "__init__.py", ".ipynb_checkpoints/child.py"):
         Path("configs", name).parent.mkdir(exist_ok=True)
         Path("configs", name).touch()
-    found = experiments(["configs", "configs\\child.py"])
+    found, left_out = experiments(["configs", "configs\\child.py"])
     assert found == [f"configs/{name}.py" for name in ("child", "circle", "forgotten", "parent")]
+    assert left_out == [f"configs/{name}.py" for name in ("_base_/unused", "plots", "schedule")]
 
 
 @pytest.mark.parametrize(

@@ -125,6 +125,15 @@ evaluation = dict(metric="mAP")
     assert told in str(report)
 
 
+def test_a_list_of_classes_may_be_away_with_the_data_but_not_alone(rehearse):
+    overrides = [f"-odata.{split}.classes=data/classes.txt" for split in ("train", "val")]
+    alone = rehearse("tiny.py", *overrides)
+    shutil.rmtree("data")
+    together = rehearse("tiny.py", *overrides)
+    assert (alone["verdict"], graver_than_notes(alone)) == ("fail", ["missing-data"])
+    assert (together["verdict"], graver_than_notes(together)) == ("warn", ["missing-data"])
+
+
 @pytest.fixture
 def panoptic():
     """Three of six pictures, and their ground truth in the form of results."""

@@ -152,6 +152,9 @@ def test_a_shown_config_loads_to_the_same_values(cli):
     Path("shown.py").write_text(cli("configs", "--show", config, "-o", "optimizer.lr=0.5").output)
     shown, loaded = odet.load_config("shown.py"), odet.load_config(config, {"optimizer.lr": 0.5})
     assert plain(Section.of(shown).values) == plain(Section.of(loaded).values)
+    assert (
+        cli("configs", "--diff", config, "shown.py").output == "optimizer.lr\n  - 0.01\n  + 0.5\n"
+    )
 
 
 def test_a_config_is_shown_without_importing_its_modules(cli):

@@ -7,7 +7,7 @@ from typing import Any
 from mmdet.datasets import DATASETS
 
 from odet.config.components import component_class
-from odet.config.sections import Section
+from odet.config.sections import Section, is_within
 from odet.config.splits import missing_paths, sources
 from odet.engine.datasets import Datasets, label_names
 from odet.findings import Finding, OdetError, some_of
@@ -34,10 +34,18 @@ def require_data(root: Section, splits: Sequence[str]) -> None:
 
 def require_class_lists(root: Section, splits: Sequence[str]) -> None:
     """MMDetection takes any text for the name of a file, and ('cat') is text."""
+    absent = [key for split in splits for key in missing_paths(root, split)]
     for source in (source for split in splits for source in sources(root, split)):
         cls, classes = component_class(source.values, DATASETS), source.get("classes")
         if classes is None and isinstance(own := getattr(cls, "CLASSES", None), str):
             where, text, message = f"{source.get('type')}.CLASSES", own, "It is text, not a tuple."
+        elif lacks_class_file(source):
+            if not any(is_within(key, source.key) for key in absent):
+                message, remedy = f"There is no file {classes}.", "Put it there, or list the names."
+                raise OdetError(
+                    message, code="missing-data", where=source.key_of("classes"), remedy=remedy
+                )
+            continue  # It is away with the rest of the data.
         elif isinstance(classes, str) and "://" not in classes and not Path(classes).is_file():
             where, text = source.key_of("classes"), classes
             message = f"It is the text {classes!r}, and no file of class names has that path."
@@ -45,6 +53,13 @@ def require_class_lists(root: Section, splits: Sequence[str]) -> None:
             continue
         remedy = f"For one class, write ({text!r},) with the comma."
         raise OdetError(message, code="bad-config", where=where, remedy=remedy)
+
+
+def lacks_class_file(source: Section) -> bool:
+    """Whether `classes` is plainly a path, and nothing is there."""
+    text = source.get("classes")
+    is_a_path = isinstance(text, str) and "://" not in text and bool(Path(text).suffix)
+    return is_a_path and not Path(text).is_file()
 
 
 def require_pictures(dataset: Sized | None, split: str) -> None:

@@ -1,6 +1,7 @@
 """`odet configs`"""
 
 import argparse
+from collections.abc import Iterator
 from typing import Any
 
 from rich.text import Text
@@ -29,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     if args.assignments and not args.show:
-        raise UsageError("They change one config.", where="-o", remedy="Use them with --show.")
+        raise UsageError("Overrides change one config.", where="-o", remedy="Use them with --show.")
     if args.show:
         _show(args.show, parse_assignments(args.assignments))
     elif args.diff:
@@ -67,7 +68,7 @@ def _show_differences(*names: str) -> None:
 
     for name in names:
         find_config_file(name)  # Before the slow imports.
-    before, after = (_settings(load(name, with_modules=False)) for name in names)
+    before, after = _settings([load(name, with_modules=False) for name in names])
     changes = list(compare(before, after))
     for change in changes:
         console.print(change.key, style="bold")
@@ -78,13 +79,15 @@ def _show_differences(*names: str) -> None:
         console.print("Their settings are the same.")
 
 
-def _settings(loaded: Loaded) -> dict[str, Any]:
+def _settings(configs: list[Loaded]) -> Iterator[dict[str, Any]]:
     """Without variables such as `train_pipeline`, which would show each difference twice."""
     from odet.checks.settings.names import TOP_LEVEL  # Needs what loading imports.
 
-    variables = {name for file in loaded.origins.files for name in file.syntax.used} - set(
-        TOP_LEVEL
-    )
-    return {
-        key: value for key, value in Section.of(loaded.cfg).values.items() if key not in variables
-    }
+    files = (file for loaded in configs for file in loaded.origins.files)
+    variables = {name for file in files for name in file.syntax.used} - set(TOP_LEVEL)
+    for loaded in configs:
+        yield {
+            key: value
+            for key, value in Section.of(loaded.cfg).values.items()
+            if key not in variables
+        }

@@ -8,7 +8,7 @@ from odet.cli import shared
 from odet.cluster.launchers import cluster_sign, rank, world_size
 from odet.config.folders import experiments, is_folder
 from odet.config.overrides import parse_assignments
-from odet.findings import UsageError
+from odet.findings import UsageError, some_of
 from odet.rehearsal.entry import run_rehearsal
 from odet.rehearsal.several import import_all, rehearse_each
 from odet.rehearsal.summary import show_outcomes
@@ -99,7 +99,7 @@ def _launch(count: int, args: argparse.Namespace, *, rehearses: bool) -> int:
 
 def _rehearse_several(args: argparse.Namespace) -> int:
     shared.take_environment(args)
-    configs = experiments([args.config, *args.more_configs])
+    configs, left_out = experiments([args.config, *args.more_configs])
     if not args.debug:
         remedy = "Add --debug to rehearse them, or give one config."
         raise UsageError(
@@ -115,8 +115,10 @@ def _rehearse_several(args: argparse.Namespace) -> int:
         raise UsageError("It is for one config.", where=flag, remedy="Rehearse that one alone.")
     if not configs:
         remedy = "Give configs that have a model, data and an optimizer."
-        raise UsageError("These are only bases for others.", where=args.config, remedy=remedy)
+        raise UsageError("These are only bases or scripts.", where=args.config, remedy=remedy)
     shared.require_one_gpu(args.gpus or 1, "--gpus")
+    if left_out:
+        say(f"Left out, as bases or no configs: {some_of(left_out)}.")
     import_all()
     outcomes = show_outcomes(rehearse_each(configs, _options(args)), len(configs))
     return int(any(outcome.verdict == "fail" for outcome in outcomes))

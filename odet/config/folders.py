@@ -12,6 +12,7 @@ from odet.config.load import find_config_file
 from odet.findings import OdetError, UsageError
 
 _ESSENTIALS = {"model", "data", "optimizer"}
+_SIGNS = {"_base_", "model", "data"}  # Loading a file runs it, which no script should be.
 
 
 @dataclass(frozen=True)
@@ -19,23 +20,28 @@ class _Outline:
     names: frozenset[str]
     """What it sets or inherits at the top."""
     ancestors: frozenset[Path]
+    is_read: bool = True
 
 
 def is_folder(name: str) -> bool:
     return resolve(name).is_dir()
 
 
-def experiments(names: Sequence[str]) -> list[str]:
-    """The configs that files and folders stand for, each once, less the mere bases of others."""
+def experiments(names: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The configs that files and folders stand for, each once; and the files that are left out."""
     files = {file.resolve(): file for name in names for file in _files(name)}
+    named = {resolve(name).resolve() for name in names}
     outline = cache(_outline)
     inherited = {ancestor for file in files for ancestor in outline(file).ancestors}
 
-    def is_base(file: Path) -> bool:
-        is_meant_as_one = file in inherited or "_base_" in file.parts
-        return is_meant_as_one and not outline(file).names >= _ESSENTIALS
+    def is_wanted(file: Path) -> bool:
+        found = outline(file)
+        if file in inherited or "_base_" in file.parts:
+            return found.names >= _ESSENTIALS
+        return file in named or not found.is_read or not found.names.isdisjoint(_SIGNS)
 
-    return [short_name(given) for file, given in files.items() if not is_base(file)]
+    kept = [short_name(given) for file, given in files.items() if is_wanted(file)]
+    return kept, [short_name(given) for file, given in files.items() if not is_wanted(file)]
 
 
 def _files(name: str) -> Iterable[Path]:
@@ -71,5 +77,5 @@ def _outline(file: Path, heirs: frozenset[Path] = frozenset()) -> _Outline:
                     names |= inherited.names
                     ancestors |= {base, *inherited.ancestors}
     except (OdetError, OSError, SyntaxError, TypeError, ValueError):
-        pass
+        return _Outline(frozenset(names), frozenset(ancestors), is_read=False)
     return _Outline(frozenset(names), frozenset(ancestors))

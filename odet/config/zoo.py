@@ -27,7 +27,7 @@ def zoo_entries(pattern: str = "") -> list[Entry]:
     """Those with the pattern in their name. It may have * and ?, and any letter case."""
     pattern = pattern.replace("\\", "/").lower()
     names = (
-        name for name in experiments([ZOO_PREFIX]) if fnmatchcase(name.lower(), f"*{pattern}*")
+        name for name in experiments([ZOO_PREFIX])[0] if fnmatchcase(name.lower(), f"*{pattern}*")
     )
     published = published_entries()
     return [published.get(name, Entry(name)) for name in names]

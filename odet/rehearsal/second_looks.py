@@ -29,7 +29,8 @@ class _Fruitless(BaseException):
 @dataclass(frozen=True)
 class _Doubt:
     finding: Finding
-    text: str
+    sizes: str | None
+    """torch's own message, if it has numbers. A written one may be the same at any size."""
 
 
 class SecondLooks:
@@ -91,16 +92,23 @@ class SecondLooks:
         if self._doubts and isinstance(first_cause(error), MemoryError | torch.OutOfMemoryError):
             raise _Fruitless
         if _may_come_from_shrinking(error):
-            self._met[self._faults.identify(error)] = _Doubt(finding, describe(first_cause(error)))
+            self._met[self._faults.identify(error)] = _Doubt(finding, _told_sizes(error))
             if self._doubts and self._doubts.keys() <= self._met.keys():
                 raise _Fruitless
 
     def _may_be_of_size(self) -> bool:
-        """Only a message whose numbers stay the same shows that size has no part in it."""
         return not all(
-            key in self._met and self._met[key].text == doubt.text and re.search(r"\d", doubt.text)
+            doubt.sizes and key in self._met and self._met[key].sizes == doubt.sizes
             for key, doubt in self._doubts.items()
         )
+
+
+def _told_sizes(error: Exception) -> str | None:
+    text = describe(cause := first_cause(error))
+    is_written = not isinstance(cause, RuntimeError) or "raise " in (
+        frames_of(error)[-1].line or ""
+    )
+    return None if is_written or not re.search(r"\d", text) else text
 
 
 def _may_come_from_shrinking(error: Exception) -> bool:
@@ -110,10 +118,14 @@ def _may_come_from_shrinking(error: Exception) -> bool:
 
 
 def _acquittal(crash: Finding, scale: Scale) -> Finding:
+    side = scale.long_side or "the real longest side"
+    remedy = f"To save the first try, set debug_config.picture_side to {side}"
     return Finding(
         "shrunk-too-far",
         "note",
         crash.where,
         f"Shrunk, it failed, so the rehearsal started again with {scale}.\n{crash.message}",
-        "debug_config = dict(picture_side=N), or LESS_BBOXES=0, saves the first try.",
+        f"{remedy}."
+        if scale.has_few_boxes
+        else f"{remedy}, with LESS_BBOXES=0 SMALLER_BATCH_SIZE=0.",
     )

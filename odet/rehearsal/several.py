@@ -19,6 +19,8 @@ from odet.rehearsal.entry import run_rehearsal
 from odet.rehearsal.report import Outcome
 from odet.runs.options import Options
 
+_SECONDS_TO_CLEAN_UP = 10
+
 
 def rehearse_each(configs: Sequence[str], options: Options) -> Iterator[Outcome]:
     """Call `import_all` first."""
@@ -58,6 +60,7 @@ def _apart(config: str, options: Options) -> Outcome:
             reader.recv() if reader.poll() else ([_death(config, process.exitcode)], None)
         )
     except BaseException:
+        process.join(_SECONDS_TO_CLEAN_UP)  # Ctrl-C has reached it too.
         process.terminate()
         raise
     finally:

@@ -8,7 +8,7 @@ from mmdet import datasets
 from mmdet.datasets import DATASETS
 
 from odet.checks.data.heads import class_heads
-from odet.checks.datasets import list_paths
+from odet.checks.datasets import lacks_class_file, list_paths
 from odet.checks.tracebacks import describe, first_cause
 from odet.config.components import component_class
 from odet.config.sections import Section
@@ -58,6 +58,8 @@ def _stand_in(root: Section, source: Section, cls: Any, folder: Path) -> str | N
     base = next((base for base in cls.__mro__ if base in _WRITERS), None)
     if base is None:
         return f"{cls.__name__} derives from none of MMDetection's data sets"
+    if lacks_class_file(source):
+        source.set("classes", _numbered_classes(root))
     classes = cls.get_classes(source.get("classes")) or _numbered_classes(root)
     if not classes:
         return f"{cls.__name__} has no classes"

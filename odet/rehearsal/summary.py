@@ -44,23 +44,28 @@ def show_report(report: Report) -> None:
 def show_outcomes(coming: Iterable[Outcome], count: int) -> list[Outcome]:
     """A line for each as it ends, with the findings that failed it. Then one table."""
     console.print(f"Rehearsing {count} config{'s' * (count > 1)}.", style="bold")
-    outcomes = []
-    for number, outcome in enumerate(coming, 1):
-        outcomes.append(outcome)
-        console.print(Text.assemble(f"[{number}/{count}] {outcome.config}: ", _verdict(outcome)))
-        if outcome.verdict == "fail":
-            worst = [found for found in outcome.findings if found.severity == "error"]
-            show_findings(worst or (one for one in outcome.findings if one.severity == "warning"))
-            console.print()
-    console.print()
-    show_columns(
-        ["Config", "Verdict", "Seconds", "Errors and warnings", "Report"], map(_row, outcomes)
-    )
-    counts = Counter(outcome.verdict for outcome in outcomes)
-    console.print(
-        "\n" + ", ".join(f"{counts[name]} {name}" for name in VERDICT_STYLES), style="bold"
-    )
+    outcomes: list[Outcome] = []
+    try:
+        for outcome in coming:
+            outcomes.append(outcome)
+            _show_outcome(outcome, f"[{len(outcomes)}/{count}]")
+    finally:  # After Ctrl-C too.
+        header = ["Config", "Verdict", "Seconds", "Errors and warnings", "Report"]
+        console.print()
+        show_columns(header, map(_row, outcomes))
+        counts = Counter(outcome.verdict for outcome in outcomes)
+        tally = [f"{counts[name]} {name}" for name in VERDICT_STYLES]
+        tally += [f"{count - len(outcomes)} not done"] * (count > len(outcomes))
+        console.print(f"\n{', '.join(tally)}", style="bold")
     return outcomes
+
+
+def _show_outcome(outcome: Outcome, place: str) -> None:
+    console.print(Text.assemble(f"{place} {outcome.config}: ", _verdict(outcome)))
+    if outcome.verdict == "fail":
+        errors = [one for one in outcome.findings if one.severity == "error"]
+        show_findings(errors or (one for one in outcome.findings if one.severity == "warning"))
+        console.print()
 
 
 def _verdict(outcome: Outcome) -> Text:

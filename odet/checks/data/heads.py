@@ -13,6 +13,7 @@ from mmdet.models.dense_heads.base_mask_head import BaseMaskHead
 
 from odet.checks.data.classes import labels_of
 from odet.checks.data.subject import Subject
+from odet.checks.datasets import lacks_class_file
 from odet.config import splits
 from odet.config.components import component_class, is_kind
 from odet.config.sections import Section
@@ -58,7 +59,7 @@ def _class_names(root: Section, subjects: Sequence[Subject]) -> Sequence[Any]:
         return () if source.get("classes") else things
     if first := next((subject for subject in subjects if subject.is_trained_on), None):
         return first.use.classes or labels_of(first)
-    return cls.get_classes(source.get("classes")) or ()
+    return () if lacks_class_file(source) else cls.get_classes(source.get("classes")) or ()
 
 
 def _crashes(root: Section, heads: list[Section], classes: int) -> bool:

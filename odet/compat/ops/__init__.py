@@ -107,7 +107,7 @@ class _Extension(ModuleType):
                     raise
         if name not in _KERNELS:
             raise OdetError(
-                "The model calls a compiled MMCV operator that odet does not provide.",
+                "This compiled operator of MMCV is not among those that odet provides.",
                 code="missing-operator",
                 where=f"operator {name}",
                 remedy="Install mmcv-full 1.7, which odet then uses, or choose a layer without it.",

@@ -6,8 +6,10 @@ import torchvision
 from torch import Tensor
 
 from odet.compat.ops.common import precise
+from odet.compat.ops.overlaps import Overlaps
 
 _LINEAR, _GAUSSIAN = 1, 2
+_TINY = 1e-30
 
 
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float, offset: int) -> Tensor:
@@ -28,70 +30,48 @@ def soft_nms(
     offset: int,
 ) -> Tensor:
     """As `nms`. The first rows of `detections` get the kept boxes with their lowered scores."""
-    row = _Row(_corners(boxes, offset), iou_threshold)
-    waiting = precise(scores.detach()).numpy()[row.order]
-    places: list[int] = []
-    kept_scores = []
-    while len(waiting) and waiting[best := waiting.argmax()] > -np.inf:
-        if places and waiting[best] < min_score:  # The first is kept whatever its score.
-            break
-        places.append(int(best))
-        kept_scores.append(waiting[best])
-        waiting[best] = -np.inf
-        near, overlaps = row.overlaps(places[-1])
+
+    def decay(ious: np.ndarray) -> np.ndarray:
         if method == _GAUSSIAN:
-            weights = np.exp(-(overlaps**2) / sigma)
+            factors = np.exp(-(ious**2) / sigma)
         else:
-            weights = np.where(overlaps >= iou_threshold, (1 - overlaps) * (method == _LINEAR), 1)
-        np.multiply(waiting[near], weights, out=waiting[near], where=waiting[near] > -np.inf)
-    kept = torch.from_numpy(row.order[places])
+            factors = (1 - ious) * (method == _LINEAR)
+        return np.maximum(factors, _TINY)  # 0 would turn the -inf of a finished box into NaN.
+
+    least = _TINY if method == _GAUSSIAN else iou_threshold
+    overlaps = Overlaps(_corners(boxes, offset).numpy(), least, decay)
+    waiting = precise(scores.detach()).numpy()[overlaps.order]
+    picks: dict[int, float] = {}
+    for _ in range(len(waiting)):
+        score = waiting.item(best := int(waiting.argmax()))
+        if picks and score < min_score:  # The first is kept whatever its score.
+            break
+        picks[best], waiting[best] = score, -np.inf
+        others, factors = overlaps.take(best)
+        if len(others):
+            waiting[others] *= factors
+    kept = torch.from_numpy(overlaps.order[list(picks)])
     detections[: len(kept), :4] = boxes[kept]
-    detections[: len(kept), 4] = torch.from_numpy(np.array(kept_scores))
+    detections[: len(kept), 4] = torch.from_numpy(np.array(list(picks.values())))
     return kept
 
 
 def nms_match(detections: Tensor, *, iou_threshold: float) -> list[list[int]]:
     """Each box that NMS keeps, followed by those that it suppresses. Best first throughout."""
-    row = _Row(precise(detections[:, :4]), iou_threshold)
+    overlaps = Overlaps(precise(detections[:, :4]).numpy(), iou_threshold)
     ranking = detections[:, 4].argsort(descending=True, stable=True).numpy()
-    ranks = ranking.argsort()[row.order]
+    ranks = ranking.argsort()[overlaps.order]
     is_free = np.ones(len(ranks), bool)
     groups = []
     for place in ranks.argsort():
         if is_free[place]:
-            near, overlaps = row.overlaps(place)
-            is_member = is_free[near] & (overlaps >= iou_threshold)
-            is_free[near] &= ~is_member
-            groups.append(ranking[np.union1d(ranks[place], ranks[near][is_member])].tolist())
+            others, _ = overlaps.take(place)
+            members = np.append(place, others[is_free[others]])
+            is_free[members] = False
+            groups.append(ranking[np.sort(ranks[members])].tolist())
     return groups
 
 
 def _corners(boxes: Tensor, offset: int) -> Tensor:
     """An offset of 1 counts the far edge as part of the box."""
     return precise(boxes.detach()) + boxes.new_tensor([0, 0, offset, offset])
-
-
-class _Row:
-    """Boxes from left to right, so that those which can overlap one are a slice.
-
-    Batched NMS moves each class far along the row, which keeps the slices short.
-    """
-
-    def __init__(self, boxes: Tensor, iou_threshold: float) -> None:
-        self.order = boxes[:, 0].argsort(stable=True).numpy()
-        corners = np.ascontiguousarray(boxes.numpy()[self.order].T)
-        self._near, self._far = corners[:2], corners[2:]
-        self._areas = (self._far - self._near).prod(axis=0)
-        left, right = corners[0], corners[2]
-        margin = 0 if iou_threshold > 0 else np.inf  # Then boxes that do not meet count too.
-        self._starts = np.maximum.accumulate(right).searchsorted(left - margin)
-        self._stops = left.searchsorted(right + margin, side="right")
-
-    def overlaps(self, place: int) -> tuple[slice, np.ndarray]:
-        near, own = slice(self._starts[place], self._stops[place]), slice(place, place + 1)
-        sides = np.minimum(self._far[:, near], self._far[:, own])
-        sides -= np.maximum(self._near[:, near], self._near[:, own])
-        np.maximum(sides, 0, out=sides)
-        shared = sides[0] * sides[1]
-        union = self._areas[place] + self._areas[near] - shared
-        return near, np.divide(shared, union, out=shared, where=shared > 0)
