@@ -122,7 +122,7 @@ def main() -> None:
     parser.add_argument("stock_python", help="the interpreter of the stock environment")
     parser.add_argument("models", nargs="*", default=MODELS)
     parser.add_argument("--exchange", action="store_true", help="train, and swap checkpoints")
-    args = parser.parse_args()
+    args = parser.parse_intermixed_args()
     odet.setup()
     pythons = {"odet": sys.executable, "stock": args.stock_python}
     for model in args.models:

@@ -100,7 +100,7 @@ def start(config: str, folder: str) -> int:
 
 def sweep(configs: list[str], jobs: int) -> None:
     import_all()
-    running = {}
+    running: dict[int, tuple[str, tempfile.TemporaryDirectory[str]]] = {}
     while configs or running:
         if configs and len(running) < jobs:
             config, folder = configs.pop(0), tempfile.TemporaryDirectory()

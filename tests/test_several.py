@@ -119,6 +119,7 @@ def test_only_scripts_and_incomplete_bases_are_left_out():
         (["tiny.py", "tinny.py", "--debug"], "Did you mean 'tiny.py'"),
         (["tiny.py", "tiny_yolox.py", "--debug", "--pdb"], "--pdb"),
         (["tiny.py", "tiny_yolox.py", "--debug", "--nproc", "2"], "--nproc"),
+        (["", "--debug"], "no such config"),
         (["data", "--debug"], "no .py file"),
         (["mmdet::_base_", "--debug"], "only bases"),
     ],

@@ -6,24 +6,25 @@ from importlib.util import find_spec
 
 from packaging.requirements import Requirement
 
-# By the word that an error names it with. One of MMDetection's messages misspells its package.
 _IMPORTED_AS = {"scikit-learn": "sklearn"}
-_MISSPELT = {"citscapesscripts": "cityscapesscripts"}
+_MISSPELT = {"citscapesscripts": "cityscapesscripts"}  # In one of MMDetection's messages.
 
 
 def install_remedy(problem: str) -> tuple[str, str] | None:
     """The absent package of the `zoo` extra that an error's text names, and how to get it."""
     words = {_MISSPELT.get(word, word) for word in re.findall(r"\w+", problem)}
-    for requirement in map(Requirement, metadata.requires("odet") or ()):
-        module, marker = _IMPORTED_AS.get(requirement.name, requirement.name), requirement.marker
-        if (
-            module in words
-            and marker
-            and marker.evaluate({"extra": "zoo"})
-            and not find_spec(module)
-        ):
-            return requirement.name, (
-                f'Run `pip install "{requirement.name}{requirement.specifier}"`. '
+    for package in _zoo_extra():
+        module = _IMPORTED_AS.get(package.name, package.name)
+        if module in words and not find_spec(module):
+            return package.name, (
+                f'Run `pip install "{package.name}{package.specifier}"`. '
                 'In odet\'s folder, `pip install -e ".[zoo]"` installs all that the zoo needs.'
             )
     return None
+
+
+def _zoo_extra() -> list[Requirement]:
+    """Empty where odet runs from its source without being installed."""
+    lines = (line for one in metadata.distributions(name="odet") for line in one.requires or ())
+    needs = map(Requirement, lines)
+    return [need for need in needs if need.marker and need.marker.evaluate({"extra": "zoo"})]

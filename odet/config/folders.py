@@ -24,7 +24,7 @@ class _Outline:
 
 
 def is_folder(name: str) -> bool:
-    return resolve(name).is_dir()
+    return bool(name) and resolve(name).is_dir()  # An unset shell variable is not ".".
 
 
 def experiments(names: Sequence[str]) -> tuple[list[str], list[str]]:

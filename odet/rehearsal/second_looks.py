@@ -104,11 +104,9 @@ class SecondLooks:
 
 
 def _told_sizes(error: Exception) -> str | None:
-    text = describe(cause := first_cause(error))
-    is_written = not isinstance(cause, RuntimeError) or "raise " in (
-        frames_of(error)[-1].line or ""
-    )
-    return None if is_written or not re.search(r"\d", text) else text
+    cause, line = first_cause(error), frames_of(error)[-1].line or ""
+    is_torchs = isinstance(cause, RuntimeError) and "raise " not in line
+    return describe(cause) if is_torchs and re.search(r"\d", describe(cause)) else None
 
 
 def _may_come_from_shrinking(error: Exception) -> bool:
@@ -119,13 +117,11 @@ def _may_come_from_shrinking(error: Exception) -> bool:
 
 def _acquittal(crash: Finding, scale: Scale) -> Finding:
     side = scale.long_side or "the real longest side"
-    remedy = f"To save the first try, set debug_config.picture_side to {side}"
+    flags = "" if scale.has_few_boxes else ", with LESS_BBOXES=0 SMALLER_BATCH_SIZE=0"
     return Finding(
         "shrunk-too-far",
         "note",
         crash.where,
         f"Shrunk, it failed, so the rehearsal started again with {scale}.\n{crash.message}",
-        f"{remedy}."
-        if scale.has_few_boxes
-        else f"{remedy}, with LESS_BBOXES=0 SMALLER_BATCH_SIZE=0.",
+        f"To save the first try, set debug_config.picture_side to {side}{flags}.",
     )

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 from odet.compat import setup
 from odet.config.load import config_name
@@ -44,10 +45,7 @@ def import_all() -> None:
 
 
 def _apart(config: str, options: Options) -> Outcome:
-    can_fork = "fork" in multiprocessing.get_all_start_methods()
-    context = (
-        multiprocessing.get_context("fork") if can_fork else multiprocessing.get_context("spawn")
-    )
+    context: Any = multiprocessing.get_context("spawn" if sys.platform == "win32" else "fork")
     reader, writer = context.Pipe(duplex=False)
     process = context.Process(target=_rehearse, args=(config, options, writer))
     start = time.perf_counter()
