@@ -34,12 +34,12 @@ def require_data(root: Section, splits: Sequence[str]) -> None:
 
 def require_class_lists(root: Section, splits: Sequence[str]) -> None:
     """MMDetection takes any text for the name of a file, and ('cat') is text."""
-    absent = [key for split in splits for key in missing_paths(root, split)]
     for source in (source for split in splits for source in sources(root, split)):
         cls, classes = component_class(source.values, DATASETS), source.get("classes")
         if classes is None and isinstance(own := getattr(cls, "CLASSES", None), str):
             where, text, message = f"{source.get('type')}.CLASSES", own, "It is text, not a tuple."
         elif lacks_class_file(source):
+            absent = (key for split in splits for key in missing_paths(root, split))
             if not any(is_within(key, source.key) for key in absent):
                 message, remedy = f"There is no file {classes}.", "Put it there, or list the names."
                 raise OdetError(

@@ -20,7 +20,7 @@ def build_model(cfg: Config, *, for_training: bool) -> nn.Module:
 
     RF-Next takes the structure that it has applied out of its hook's settings, in `cfg`.
     """
-    model = bare_detector(copy_config(cfg))
+    model = bare_detector(cfg)
     if for_training:
         model.init_weights()
     rfnext_init_model(model, cfg)
@@ -28,7 +28,7 @@ def build_model(cfg: Config, *, for_training: bool) -> nn.Module:
 
 
 def bare_detector(cfg: Config) -> Any:
-    """Give it a copy: detectors write into their settings."""
+    cfg = copy_config(cfg)  # Detectors write into their settings.
     return build_detector(cfg.model, train_cfg=cfg.get("train_cfg"), test_cfg=cfg.get("test_cfg"))
 
 

@@ -9,7 +9,6 @@ from mmcv import Config
 from torch import nn
 
 from odet.checks.own_code import users_classes_in
-from odet.config.load import copy_config
 from odet.config.sections import Section
 from odet.engine.model import bare_detector
 from odet.engine.seeding import seed_everything
@@ -39,7 +38,7 @@ def check_initialisation(cfg: Config) -> Iterator[Finding]:
 
 def _built(cfg: Config, seed: int) -> Any:
     seed_everything(seed)
-    return bare_detector(copy_config(cfg))
+    return bare_detector(cfg)
 
 
 def _agreed(twins: list[Any]) -> list[str]:

@@ -73,9 +73,9 @@ def backward(
     pictures = rois[:, :1].long().repeat_interleave(aligned_height * aligned_width, 0)
     points = torch.stack([by_pixel(argmax_x), by_pixel(argmax_y)], -1)
     rows, weights = bilinear(points, pictures, *grad_input.shape[2:])
-    total = by_pixel(precise(grad_input))
+    total, of_bins = by_pixel(precise(grad_input)), by_pixel(grad_output)
     for corner, weight in zip(rows.unbind(-1), weights.unbind(-1), strict=True):
-        total.scatter_add_(0, corner, weight * by_pixel(grad_output))
+        total.scatter_add_(0, corner, weight * of_bins)
     write_rows(total, grad_input)
 
 
