@@ -6,6 +6,7 @@ The names in `__all__` are the whole public Python interface. Importing them loa
 from odet.api import debug_init, load_config, rehearse, train
 from odet.cluster.odps import odps_init
 from odet.compat import setup
+from odet.config.recipes.settings import TrainingConfig
 from odet.findings import OdetError
 from odet.flags import Debug, DebugMode
 from odet.version import __version__
@@ -14,6 +15,7 @@ __all__ = [
     "Debug",
     "DebugMode",
     "OdetError",
+    "TrainingConfig",
     "__version__",
     "debug_init",
     "load_config",

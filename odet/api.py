@@ -22,9 +22,9 @@ AnyPath = str | os.PathLike[str]
 
 
 def load_config(config: ConfigSource, overrides: Mapping[str, Any] | None = None) -> "Config":
-    """Load a `.py` file or `mmdet::FAMILY/FILE.py`, with overrides by dotted key."""
+    """Load a `.py` file, a recipe or `mmdet::FAMILY/FILE.py`, with overrides by dotted key."""
     loaded = load(config, overrides)
-    for finding in loaded.findings:
+    for finding in (finding for finding in loaded.findings if finding.severity != "note"):
         warnings.warn(str(finding), stacklevel=2)
     return loaded.cfg
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
+from pathlib import Path
 from typing import Literal, Self
 
 Severity = Literal["error", "warning", "note"]
@@ -89,3 +90,7 @@ def some_of(items: Iterable[object], limit: int = 4, separator: str = ", ") -> s
     texts = [str(item) for item in items]
     rest = [f"and {len(texts) - limit} more"] if len(texts) > limit else []
     return separator.join(texts[:limit] + rest)
+
+
+def path_remedy() -> str:
+    return f"Put it there, or correct the path. A relative one starts at {Path.cwd()}."

@@ -9,9 +9,12 @@ from odet.findings import OdetError
 
 
 @contextmanager
-def written_whole(path: Path) -> Iterator[Path]:
-    """Yield a file to write in place of `path`. A reader sees the old or the new, never a part."""
-    partial = path.with_name(f".{path.name}.partial")
+def written_whole(path: Path, writer: object = "") -> Iterator[Path]:
+    """Yield a file to write in place of `path`. A reader sees the old or the new, never a part.
+
+    Where several may write the same file at once, each gives its own `writer`.
+    """
+    partial = path.with_name(f".{path.name}{writer}.partial")
     try:
         yield partial
         partial.replace(path)

@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -209,3 +210,9 @@ checkpoint_config = dict(interval=4)
 evaluation = dict(interval=6)
 lr_config = dict(step=[9])
 """
+
+
+def recipe(text="", model="tiny.py", name="recipe.yaml"):
+    """Writes a recipe, and returns its name."""
+    Path(name).write_text(f"model: {model}\n{textwrap.dedent(text)}\n", encoding="utf-8")
+    return name

@@ -11,7 +11,7 @@ from odet.compat.config_files import zoo_folder
 
 OUR_FLAGS = {
     "train": "-o --debug --device --no-data-checks --nproc --odps --overwrite --pdb --strict "
-    "--trust-checkpoint --world-size --overfit",
+    "--trust-checkpoint --world-size --overfit --max-iters",
     "test": "-o --device --nproc --odps --pdb --trust-checkpoint",
 }
 
@@ -34,7 +34,7 @@ def test_the_flags_are_mmdetections_and_these_few(cli, command):
     ("command", "flags"),
     [
         ("check", "-o --cfg-options --images --out --strict"),
-        ("configs", "-o --cfg-options --diff --show"),
+        ("configs", "-o --cfg-options --diff --recipe --show"),
         ("convert", "--images --link --seed --skip-errors --split"),
     ],
 )
@@ -45,7 +45,7 @@ def test_the_flags_of_our_own_commands(cli, command, flags):
 def test_the_public_names():
     assert set(odet.__all__) == {
         *("Debug", "DebugMode", "debug_init", "odps_init", "load_config", "rehearse", "train"),
-        *("setup", "OdetError", "__version__"),
+        *("setup", "OdetError", "TrainingConfig", "__version__"),
     }
 
 

@@ -577,9 +577,9 @@ FAULTS = {
         "the initial ones",
     ),
     "checkpoints that delete each other": (
-        "checkpoint_config = dict(filename_tmpl='model.pth', max_keep_ckpts=1)",
+        "checkpoint_config = dict(type='OwnSaves', filename_tmpl='model.pth', max_keep_ckpts=1)",
         "warning no-checkpoints",
-        "filename_tmpl",
+        "spares the newest",
     ),
     "the worst kept as the best": (
         "evaluation = dict(save_best='bbox_mAP', rule='less')",

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from odet.checks.silencing import require_codes
 from odet.config.dump import has_source
+from odet.config.extras import extras_of
 from odet.config.outputs import saving_hooks
 from odet.config.sections import Section, flatten
 from odet.config.settings import SEEDS, loader_settings, runner_settings
@@ -28,6 +29,7 @@ def require_trainable(root: Section, splits: Sequence[str]) -> None:
     require_sections(root, "model", "optimizer", *(f"data.{split}" for split in splits))
     runner_settings(root)
     require_codes(root)
+    extras_of(root)
     for split in splits:
         loader_settings(root, split)
     seed = root.get("seed", 0)

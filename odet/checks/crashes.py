@@ -15,7 +15,7 @@ from odet.config.components import parameter_names, registries
 from odet.config.sections import Section, flatten
 from odet.config.splits import sources
 from odet.data.loading_errors import PICTURE_NOTE, picture_in
-from odet.findings import Finding, OdetError, did_you_mean, some_of
+from odet.findings import Finding, OdetError, did_you_mean, path_remedy, some_of
 
 _UNREGISTERED = re.compile(
     r"(?P<name>[\w.]+) is not (?:registered )?in the (?P<registry>.+?) registry"
@@ -195,7 +195,7 @@ def _missing_setting_file(file: str, root: Section) -> Finding | None:
     keys = _keys_of(root, lambda key, value: isinstance(value, str) and value == file)
     if not keys:
         return None
-    remedy = f"Put it there, or correct the path. A relative one starts at {Path.cwd()}."
+    remedy = path_remedy()
     return Finding("missing-file", "error", keys[0], f"There is no file {file}.", remedy)
 
 

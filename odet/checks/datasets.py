@@ -10,7 +10,7 @@ from odet.config.components import component_class
 from odet.config.sections import Section, is_within
 from odet.config.splits import missing_paths, sources
 from odet.engine.datasets import Datasets, label_names
-from odet.findings import Finding, OdetError, some_of
+from odet.findings import Finding, OdetError, path_remedy, some_of
 
 
 def list_paths(missing: dict[str, Path]) -> str:
@@ -22,7 +22,7 @@ def absent_data(root: Section, splits: Sequence[str]) -> list[Finding]:
     if not missing:
         return []
     message = f"Not on this machine: {list_paths(missing)}."
-    remedy = f"Put it there, or correct the path. A relative one starts at {Path.cwd()}."
+    remedy = path_remedy()
     return [Finding("missing-data", "error", next(iter(missing)), message, remedy)]
 
 

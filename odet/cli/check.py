@@ -5,6 +5,7 @@ from pathlib import Path
 
 from odet.cli import shared
 from odet.config.overrides import parse_assignments
+from odet.config.recipes.recipe import names_a_model
 from odet.findings import UsageError
 
 SUMMARY = "Check every annotation and picture of a config or a folder."
@@ -14,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "source",
         metavar="CONFIG_OR_FOLDER",
-        help="a config; or a folder of annotations, a COCO file or a data.yaml",
+        help="a config or a recipe; or a folder of annotations, a COCO file or a data.yaml",
     )
     shared.add_images_argument(parser)
     shared.add_override_arguments(parser)
@@ -31,11 +32,16 @@ def run(args: argparse.Namespace) -> int:
     from odet.runs.checking import check_config_data, check_data_folder  # Slow to import.
 
     source = shared.path(args.source)
-    if source.is_dir() or not (source.suffix.lower() == ".py" or "::" in args.source):
+    is_config = source.suffix.lower() == ".py" or "::" in args.source or names_a_model(source)
+    if source.is_dir() or not is_config:
         _refuse(args.assignments, "-o and --cfg-options", "They change a config, and this is none.")
         passed = check_data_folder(source, args.images, args.out, strict=args.strict)
     else:
-        _refuse(args.images, "--images", "A config says where its pictures are, by img_prefix.")
+        _refuse(
+            args.images,
+            "--images",
+            "A config says where its pictures are, by img_prefix or image_dir.",
+        )
         overrides = parse_assignments(args.assignments)
         passed = check_config_data(args.source, overrides, args.out, strict=args.strict)
     return 0 if passed else 1

@@ -7,15 +7,18 @@ from typing import Any
 from rich.text import Text
 
 from odet.cli import shared
+from odet.cluster.mount import make_writable_folder
 from odet.config.comparison import compare
 from odet.config.load import Loaded, find_config_file, load
 from odet.config.overrides import parse_assignments
+from odet.config.recipes.recipe import is_recipe
+from odet.config.recipes.reference import template
 from odet.config.sections import ABSENT, Section
 from odet.config.zoo import Entry, zoo_entries
 from odet.findings import UsageError, did_you_mean
 from odet.reporting.terminal import console, show_columns, show_finding
 
-SUMMARY = "List MMDetection's configs, print a resolved config, or compare two."
+SUMMARY = "List MMDetection's configs, print a resolved one, compare two, or write a recipe."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,6 +28,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     task.add_argument("--show", metavar="CONFIG", help="print it, with all that it inherits")
     task.add_argument("--diff", nargs=2, metavar="CONFIG", help="print the settings that differ")
+    task.add_argument(
+        "--recipe",
+        nargs="?",
+        const="",
+        metavar="FILE",
+        help="write a recipe with every setting explained; without FILE, print it",
+    )
     shared.add_override_arguments(parser)
 
 
@@ -35,9 +45,23 @@ def run(args: argparse.Namespace) -> int:
         _show(args.show, parse_assignments(args.assignments))
     elif args.diff:
         _show_differences(*args.diff)
+    elif args.recipe is not None:
+        _write_recipe(args.recipe)
     else:
         _list(args.pattern or "")
     return 0
+
+
+def _write_recipe(name: str) -> None:
+    if not name:
+        console.print(template(), end="")
+        return
+    if not is_recipe(name) or (file := shared.path(name)).exists():
+        message = "It exists already." if is_recipe(name) else "A recipe's name ends in .yaml."
+        raise UsageError(message, where=name, remedy="Choose another name.")
+    make_writable_folder(file.parent)
+    file.write_text(template(), encoding="utf-8")
+    console.print(f"Wrote {file}.")
 
 
 def _list(pattern: str) -> None:

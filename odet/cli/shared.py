@@ -9,9 +9,13 @@ from odet.cluster.launchers import LAUNCHERS, adopt_launcher, ranks_per_node, wo
 from odet.cluster.mount import patience
 from odet.cluster.spawn import follow_launcher, start_ranks
 from odet.config.load import find_config_file
+from odet.config.overrides import parse_assignments
+from odet.config.recipes.recipe import is_recipe
 from odet.config.settings import SEEDS
 from odet.findings import UsageError
 from odet.flags import flags_on
+from odet.runs.options import Options
+from odet.runs.wishes import with_wishes
 
 
 def assignment(text: str) -> str:
@@ -77,7 +81,9 @@ def add_override_arguments(parser: argparse.ArgumentParser, *old_spellings: str)
 
 
 def add_config_arguments(parser: argparse.ArgumentParser, *old_spellings: str) -> None:
-    parser.add_argument("config", help="an MMCV .py config, or mmdet::FAMILY/FILE.py")
+    parser.add_argument(
+        "config", help="an MMCV .py config, a .yaml recipe, or mmdet::FAMILY/FILE.py"
+    )
     add_override_arguments(parser, *old_spellings)
     parser.add_argument("--pdb", action="store_true", help="open the debugger at a crash")
     parser.add_argument(
@@ -91,7 +97,7 @@ def add_device_arguments(parser: argparse.ArgumentParser) -> Any:
     """Returns the group of flags that choose the device."""
     group = parser.add_argument_group("devices")
     choice = group.add_mutually_exclusive_group()
-    choice.add_argument("--device", help="cpu, cuda or cuda:N")
+    choice.add_argument("--device", help="cpu, cuda, cuda:N, or cuda:N,M for a rank on each")
     choice.add_argument("--gpu-id", type=int, metavar="N", help="which GPU, if there are any")
     choice.add_argument("--gpu-ids", type=int, nargs="+", metavar="N", help="older --gpu-id")
     group.add_argument(
@@ -130,7 +136,8 @@ def enter_job(args: argparse.Namespace) -> int | None:
         count = None
     else:
         adopt_launcher(None if args.launcher == "none" else args.launcher)
-        count = args.nproc or ranks_per_node()
+        _adopt_recipes_device(args)
+        count = args.nproc or ranks_per_node() or (_gpus_named(args) if world_size() == 1 else None)
     if count is not None and count > 1:
         _require_launchable(count, args)
         return count
@@ -140,13 +147,25 @@ def enter_job(args: argparse.Namespace) -> int | None:
     return None
 
 
+def _adopt_recipes_device(args: argparse.Namespace) -> None:
+    has_chosen = args.device or args.gpu_ids or args.gpu_id is not None or args.nproc
+    if is_recipe(args.config) and not (has_chosen or getattr(args, "debug", False)):
+        options = Options(overrides=parse_assignments(args.assignments))
+        args.device = with_wishes(options, args.config).device
+
+
+def _gpus_named(args: argparse.Namespace) -> int | None:
+    """If there are several."""
+    return args.device.count(",") + 1 if "," in (args.device or "") else None
+
+
 def _require_launchable(count: int, args: argparse.Namespace) -> None:
     if "TORCHELASTIC_RUN_ID" in os.environ:
         reason, remedy = "torchrun has started the ranks already.", "Use one of the two."
     elif args.pdb:
         reason, remedy = "Several ranks cannot share a debugger.", "Leave out --pdb, or --nproc."
-    elif ":" in (args.device or ""):
-        reason, remedy = f"They cannot all use {args.device}.", "Choose by CUDA_VISIBLE_DEVICES."
+    elif ":" in (args.device or "") and _gpus_named(args) != count:
+        reason, remedy = f"They cannot all use {args.device}.", "Name a GPU for each: cuda:0,1."
     else:
         return
     raise UsageError(reason, where=f"--nproc {count}", remedy=remedy)

@@ -22,6 +22,7 @@ from odet.flags import environment_restored, flags_on
 from odet.reporting.terminal import say, show_finding
 from odet.runs.entry import diagnosed
 from odet.runs.options import Options
+from odet.runs.wishes import with_wishes
 
 SUMMARY = "Rehearse a config, pack the project, and train it on PAI."
 
@@ -98,7 +99,8 @@ def _submit(args: argparse.Namespace) -> int:
 
 
 def _gpus_per_worker(args: argparse.Namespace, job: argparse.Namespace) -> int:
-    if job.device != "cpu":
+    options = Options(overrides=parse_assignments(job.assignments), device=job.device)
+    if with_wishes(options, job.config).device != "cpu":
         return args.gpus_per_worker or 1
     if args.gpus_per_worker:
         raise UsageError(
@@ -111,8 +113,7 @@ def _gpus_per_worker(args: argparse.Namespace, job: argparse.Namespace) -> int:
 
 def _pack(job: argparse.Namespace, arguments: list[str]) -> tuple[Archive, Path, list[Finding]]:
     """The archive, the job's run folder, and what the job may miss on a worker."""
-    preflight(job.config)
-    overrides = parse_assignments(job.assignments)
+    preflight(job.config, overrides := parse_assignments(job.assignments))
     if job.resume_from:
         overrides["resume_from"] = job.resume_from
     options = Options(overrides=overrides, work_dir=job.work_dir)

@@ -7,6 +7,7 @@ from odet.cli import shared
 from odet.config.overrides import parse_assignments
 from odet.runs.entry import diagnosed, run_environment
 from odet.runs.options import Options
+from odet.runs.wishes import with_wishes
 
 SUMMARY = "Score a checkpoint on the config's test split."
 
@@ -72,5 +73,11 @@ def run(args: argparse.Namespace) -> int:
             show_score_thr=args.show_score_thr,
             exchange_folder=None if args.gpu_collect else args.tmpdir,
         )
-        run_test(loaded, args.checkpoint, options, outputs, fuse=args.fuse_conv_bn)
+        run_test(
+            loaded,
+            args.checkpoint,
+            with_wishes(options, args.config),
+            outputs,
+            fuse=args.fuse_conv_bn,
+        )
     return 0

@@ -33,6 +33,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--diff-seed", action="store_true", help="seed each rank's model apart")
     parser.add_argument("--deterministic", action="store_true", help="use repeatable kernels")
+    parser.add_argument(
+        "--max-iters", type=shared.positive, metavar="N", help="stop, score and save after step N"
+    )
     parser.add_argument("--no-validate", action="store_true", help="do not evaluate")
     parser.add_argument(
         "--no-data-checks", action="store_true", help="do not check annotations or pictures"
@@ -166,6 +169,7 @@ def _settings_from_flags(args: argparse.Namespace) -> dict[str, Any]:
         "no_validate": args.no_validate,
         "no_data_checks": args.no_data_checks,
         "auto_scale_lr.enable": args.auto_scale_lr,
+        "odet_config.max_iters": args.max_iters,
         "auto_resume": args.auto_resume,
         "resume_from": args.resume_from,
     }

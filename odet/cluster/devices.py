@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from odet.cluster.launchers import cluster_sign, local_rank
+from odet.cluster.launchers import cluster_sign, local_rank, world_size
 from odet.findings import OdetError, UsageError
 from odet.flags import Debug
 
@@ -14,9 +14,9 @@ def choose_device(name: str | None) -> torch.device:
     """The named device; without a name, this rank's GPU if there is one, else the CPU."""
     if name == "cpu" or (name is None and not torch.cuda.is_available()):
         return torch.device("cpu")
-    kind, colon, number = (name or "cuda").partition(":")
-    count = torch.cuda.device_count()
-    if kind != "cuda" or (colon and not number.isdecimal()) or int(number or 0) >= count:
+    kind, colon, numbers = (name or "cuda").partition(":")
+    count, indices = torch.cuda.device_count(), numbers.split(",") if colon else ["0"]
+    if kind != "cuda" or not all(index.isdecimal() and int(index) < count for index in indices):
         choices = ", ".join(["cpu", *(f"cuda:{index}" for index in range(count))])
         raise UsageError(
             "This machine has no such device.",
@@ -24,8 +24,14 @@ def choose_device(name: str | None) -> torch.device:
             remedy=f"It has: {choices}.",
         )
     refuse_cpu_flag()
-    index = int(number) if colon else local_rank() % count
-    return torch.device("cuda", index)
+    if len(indices) > 1 and not local_rank() < len(indices) <= world_size():
+        raise UsageError(
+            f"Each of these GPUs needs a rank of its own, and there are {world_size()}.",
+            where=f"--device {name}",
+            remedy="Start the run with `odet train`, and no launcher; or name one GPU.",
+        )
+    own = int(indices[local_rank() % len(indices)]) if colon else local_rank() % count
+    return torch.device("cuda", own)
 
 
 def refuse_cpu_flag() -> None:

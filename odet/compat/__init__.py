@@ -10,8 +10,8 @@ from importlib import import_module
 from odet.compat import stack
 
 _PATCHES = (
-    *("annotations", "checkpoints", "configs", "datasets", "devices", "hooks", "panoptic"),
-    *("runners", "subset_scoring"),
+    *("annotations", "checkpoints", "class_scores", "configs", "datasets", "devices", "hooks"),
+    *("panoptic", "runners", "subset_scoring"),
 )
 
 
@@ -33,3 +33,4 @@ def setup() -> None:
 
         for name in _PATCHES:
             import_module(f"{__name__}.{name}").install()
+        import_module("odet.components")

@@ -17,7 +17,7 @@ from mmcv.ops import deform_conv, modulated_deform_conv
 from mmcv.runner import CheckpointLoader
 from mmcv.runner import checkpoint as mmcv_checkpoint
 
-from odet.findings import OdetError
+from odet.findings import OdetError, path_remedy
 
 _trusted = ContextVar("trusted", default=False)
 _downloads = ContextVar("downloads", default=True)
@@ -60,7 +60,7 @@ def load_from_local(filename: str | Path, map_location: Any = "cpu", *, lazy: bo
             "There is no such checkpoint file.",
             code="missing-checkpoint",
             where=str(path),
-            remedy=f"Correct the path. A relative one starts at {Path.cwd()}.",
+            remedy=path_remedy(),
         )
     try:
         if path.suffix.lower() == ".safetensors":

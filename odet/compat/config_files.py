@@ -7,6 +7,8 @@ from odet.compat.stack import package_folder
 from odet.findings import OdetError, did_you_mean
 
 ZOO_PREFIX = "mmdet::"
+RECIPE_SUFFIXES = (".yaml", ".yml")
+_SUFFIXES = (".py", *RECIPE_SUFFIXES)
 
 
 def zoo_folder() -> Path:
@@ -37,8 +39,10 @@ def locate(name: str | os.PathLike[str]) -> Path:
         known = (ZOO_PREFIX + file.relative_to(zoo).as_posix() for file in zoo.rglob("*.py"))
         remedy = did_you_mean(ZOO_PREFIX + rest, known, f"The zoo is in {zoo}.")
     else:
-        known = (str(file) for file in path.parent.glob("*.py"))
-        remedy = did_you_mean(str(path), known, f"Give a .py file, or {ZOO_PREFIX}FAMILY/FILE.py.")
+        known = (str(file) for file in path.parent.glob("*") if file.suffix in _SUFFIXES)
+        remedy = did_you_mean(
+            str(path), known, f"Give a .py or .yaml file, or {ZOO_PREFIX}FAMILY/FILE.py."
+        )
     raise OdetError(
         "There is no such config file.", code="missing-config", where=in_zoo + rest, remedy=remedy
     )

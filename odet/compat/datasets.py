@@ -13,6 +13,7 @@ from mmdet.datasets import VOCDataset, XMLDataset, builder, custom
 from mmdet.datasets.api_wrappers import COCOeval
 
 from odet.compat import subsets
+from odet.compat.class_scores import keep_coco_scores
 
 _stock_summarize = COCOeval.summarize
 
@@ -43,6 +44,7 @@ def _summarize(self: COCOeval) -> None:
     """On NumPy 2, pycocotools crashes on `iou_thrs` unless it is an array."""
     self.params.iouThrs = np.asarray(self.params.iouThrs)
     _stock_summarize(self)
+    keep_coco_scores(self)
 
 
 class _MMCVReadingLists:

@@ -1,20 +1,24 @@
 """Mend stock hooks that go wrong on resume or on a bucket."""
 
+import math
+from pathlib import Path
 from typing import Any
 
-from mmcv.runner import HOOKS, TextLoggerHook
-from mmcv.runner.hooks import profiler
+from mmcv.runner import HOOKS, LoggerHook, LrUpdaterHook, TextLoggerHook
+from mmcv.runner.hooks import logger, profiler
 from mmdet.core import hook as stock
 
 from odet.flags import on_odps
 
 _stock_dump_log = TextLoggerHook._dump_log
+_stock_start_epoch = LrUpdaterHook.before_train_epoch
 
 
 def install() -> None:
-    for hook in (YOLOXModeSwitchHook, SyncNormHook, ProfilerHook):
+    for hook in (YOLOXModeSwitchHook, SyncNormHook, ProfilerHook, TensorboardLoggerHook):
         HOOKS.register_module(module=hook, force=True)
     TextLoggerHook._dump_log = _dump_log
+    LrUpdaterHook.before_train_epoch = _start_epoch
 
 
 class _CatchesUp:
@@ -55,6 +59,37 @@ class ProfilerHook(profiler.ProfilerHook):
     def after_train_iter(self, runner: Any) -> None:
         if not self._is_over:
             super().after_train_iter(runner)
+
+
+class TensorboardLoggerHook(logger.TensorboardLoggerHook):
+    """The stock hook holds events for minutes, and shows twice the steps that a resume repeats."""
+
+    def __init__(self, *args: Any, comment: str = "", **settings: Any) -> None:
+        super().__init__(*args, **settings)
+        self._comment = comment
+
+    def before_run(self, runner: Any) -> None:
+        if runner.rank != 0:
+            return
+        from torch.utils.tensorboard import SummaryWriter  # An optional package.
+
+        LoggerHook.before_run(self, runner)
+        folder = vars(self)["log_dir"] or Path(runner.work_dir, "tf_logs")
+        self.log_dir = str(Path(folder, self._comment))
+        # An epoch's scores stand one step past its end, and must stay.
+        self.writer = SummaryWriter(self.log_dir, purge_step=runner.iter and runner.iter + 2)
+
+    def log(self, runner: Any) -> None:
+        super().log(runner)
+        if runner.rank == 0:
+            self.writer.flush()
+
+
+def _start_epoch(self: LrUpdaterHook, runner: Any) -> None:
+    """The stock hook fails on a warm-up that is no whole number of epochs."""
+    if self.warmup_iters is None:
+        self.warmup_iters = math.ceil(round(self.warmup_epochs * len(runner.data_loader), 6))
+    _stock_start_epoch(self, runner)
 
 
 def _dump_log(self: TextLoggerHook, log_dict: dict[str, Any], runner: Any) -> None:

@@ -1,4 +1,4 @@
-"""The packages that only some of the zoo needs, and how to install each."""
+"""The packages that only some configs or commands need, and how to install each."""
 
 import re
 from importlib import metadata
@@ -6,25 +6,27 @@ from importlib.util import find_spec
 
 from packaging.requirements import Requirement
 
+_EXTRAS = {"zoo": "all that the zoo needs", "tensorboard": "it too"}
 _IMPORTED_AS = {"scikit-learn": "sklearn"}
 _MISSPELT = {"citscapesscripts": "cityscapesscripts"}  # In one of MMDetection's messages.
 
 
 def install_remedy(problem: str) -> tuple[str, str] | None:
-    """The absent package of the `zoo` extra that an error's text names, and how to get it."""
+    """The absent optional package that an error's text names, and how to get it."""
     words = {_MISSPELT.get(word, word) for word in re.findall(r"\w+", problem)}
-    for package in _zoo_extra():
-        module = _IMPORTED_AS.get(package.name, package.name)
-        if module in words and not find_spec(module):
-            return package.name, (
-                f'Run `pip install "{package.name}{package.specifier}"`. '
-                'In odet\'s folder, `pip install -e ".[zoo]"` installs all that the zoo needs.'
-            )
+    for extra in _EXTRAS:
+        for package in _packages_of(extra):
+            module = _IMPORTED_AS.get(package.name, package.name)
+            if module in words and not find_spec(module):
+                return package.name, (
+                    f'Run `pip install "{package.name}{package.specifier}"`. '
+                    f'In odet\'s folder, `pip install -e ".[{extra}]"` installs {_EXTRAS[extra]}.'
+                )
     return None
 
 
-def _zoo_extra() -> list[Requirement]:
+def _packages_of(extra: str) -> list[Requirement]:
     """Empty where odet runs from its source without being installed."""
     lines = (line for one in metadata.distributions(name="odet") for line in one.requires or ())
     needs = map(Requirement, lines)
-    return [need for need in needs if need.marker and need.marker.evaluate({"extra": "zoo"})]
+    return [need for need in needs if need.marker and need.marker.evaluate({"extra": extra})]

@@ -4,7 +4,9 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from mmcv.parallel import DataContainer
 from mmcv.runner import BaseRunner, IterBasedRunner, epoch_based_runner, iter_based_runner
+from torch.utils.data._utils.pin_memory import pin_memory
 
 _stock_load_checkpoint = BaseRunner.load_checkpoint
 
@@ -14,6 +16,7 @@ def install() -> None:
     for module in (epoch_based_runner, iter_based_runner):
         module.time = SimpleNamespace(sleep=lambda seconds: None)
     BaseRunner.load_checkpoint = _load_checkpoint
+    DataContainer.pin_memory = _pinned
     if not torch.cuda.is_available():
         # The default `map_location` asks for the current CUDA device.
         IterBasedRunner.resume.__defaults__ = (True, "cpu")
@@ -24,3 +27,10 @@ def _load_checkpoint(self: BaseRunner, *args: Any, **kwargs: Any) -> Any:
     checkpoint = _stock_load_checkpoint(self, *args, **kwargs)
     checkpoint.get("meta", {}).pop("config", None)
     return checkpoint
+
+
+def _pinned(self: DataContainer) -> DataContainer:
+    """A loader's `pin_memory` passes over whatever lacks this method."""
+    if not self.cpu_only:
+        self._data = pin_memory(self.data)
+    return self

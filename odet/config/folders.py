@@ -9,6 +9,7 @@ from pathlib import Path
 
 from odet.compat.config_files import locate, resolve, short_name
 from odet.config.load import find_config_file
+from odet.config.recipes.recipe import is_recipe, names_a_model
 from odet.findings import OdetError, UsageError
 
 _ESSENTIALS = {"model", "data", "optimizer"}
@@ -32,9 +33,13 @@ def experiments(names: Sequence[str]) -> tuple[list[str], list[str]]:
     files = {file.resolve(): file for name in names for file in _files(name)}
     named = {resolve(name).resolve() for name in names}
     outline = cache(_outline)
-    inherited = {ancestor for file in files for ancestor in outline(file).ancestors}
+    inherited = {
+        ancestor for file in files if not is_recipe(file) for ancestor in outline(file).ancestors
+    }
 
     def is_wanted(file: Path) -> bool:
+        if is_recipe(file):
+            return True
         found = outline(file)
         if file in inherited or "_base_" in file.parts:
             return found.names >= _ESSENTIALS
@@ -48,7 +53,9 @@ def _files(name: str) -> Iterable[Path]:
     if not is_folder(name):
         return [find_config_file(name)]
     if not (files := sorted(_below(resolve(name)))):
-        raise UsageError("It holds no .py file.", where=name, remedy="Give a folder of configs.")
+        raise UsageError(
+            "It holds no .py or .yaml file.", where=name, remedy="Give a folder of configs."
+        )
     return files
 
 
@@ -57,7 +64,10 @@ def _below(folder: Path) -> Iterator[Path]:
     for parent, folders, files in os.walk(folder):
         folders[:] = [name for name in folders if not name.startswith(".")]
         wanted = (
-            name for name in files if name.endswith(".py") and not name.startswith((".", "__"))
+            name
+            for name in files
+            if (name.endswith(".py") or names_a_model(Path(parent, name)))
+            and not name.startswith((".", "__"))
         )
         yield from (Path(parent, name) for name in wanted)
 

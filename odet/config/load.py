@@ -5,7 +5,7 @@ import os
 import pkgutil
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -14,13 +14,15 @@ from odet.compat.config_files import check_syntax, locate
 from odet.compat.packages import install_remedy
 from odet.config.origins import Origins
 from odet.config.overrides import apply_overrides, misspelt_overrides
+from odet.config.recipes.recipe import Recipe, is_recipe
+from odet.config.recipes.settings import TrainingConfig
 from odet.config.sections import Section, flatten, plain
 from odet.findings import Finding, OdetError, UsageError, did_you_mean
 
 if TYPE_CHECKING:
     from mmcv import Config
 
-ConfigSource: TypeAlias = "str | os.PathLike[str] | Config | Mapping[str, Any]"
+ConfigSource: TypeAlias = "str | os.PathLike[str] | Config | TrainingConfig | Mapping[str, Any]"
 
 
 @dataclass(frozen=True)
@@ -34,12 +36,13 @@ def source_file(source: ConfigSource) -> str | None:
     """The file that a config comes from, as the user named it."""
     if isinstance(source, str | os.PathLike):
         return os.fspath(source)
-    return None if isinstance(source, Mapping) else source.filename
+    return None if isinstance(source, Mapping | TrainingConfig) else source.filename
 
 
 def config_name(source: ConfigSource) -> str:
     """The name that a config gives its run folder."""
-    return Path((source_file(source) or "config").replace("\\", "/").rpartition("::")[2]).stem
+    name = source.model if isinstance(source, TrainingConfig) else source_file(source)
+    return Path((name or "config").replace("\\", "/").rpartition("::")[2]).stem
 
 
 def find_config_file(name: str | os.PathLike[str]) -> Path:
@@ -47,16 +50,17 @@ def find_config_file(name: str | os.PathLike[str]) -> Path:
         path = locate(name)
     except OdetError as error:
         raise UsageError.of(error.finding) from None
-    if path.suffix != ".py":
-        raise UsageError(
-            "This is not a .py file.", where=str(path), remedy="Give an MMCV config in Python."
-        )
+    if path.suffix != ".py" and not is_recipe(path):
+        remedy = "Give an MMCV config in Python, or a recipe in YAML."
+        raise UsageError("This is not a .py or .yaml file.", where=str(path), remedy=remedy)
     return path
 
 
-def preflight(source: ConfigSource) -> Path | None:
-    """Report what needs no torch to see, then import the frameworks. Returns the file, if any."""
+def preflight(source: ConfigSource, overrides: Mapping[str, Any] | None = None) -> Path | None:
+    """Report what needs no torch to see, then import the frameworks. Returns the .py file."""
     path = find_config_file(source) if isinstance(source, str | os.PathLike) else None
+    if is_recipe(source):
+        path = Recipe.of(source, overrides or {}).model_file()
     if path is not None:
         check_syntax(path)
     setup()
@@ -66,32 +70,45 @@ def preflight(source: ConfigSource) -> Path | None:
 def load(
     source: ConfigSource, overrides: Mapping[str, Any] | None = None, *, with_modules: bool = True
 ) -> Loaded:
-    """A new config from a file or from another config, which stays as it is.
+    """A new config from a file, a recipe or another config, which stays as it is.
 
     Without the modules in its `custom_imports`, it can be read but not built.
     """
     overrides = overrides or {}
-    path = preflight(source)
+    path = preflight(source, overrides)
+    recipe = Recipe.of(source, overrides) if is_recipe(source) else None
     # Before the file is read, since a config may import the user's modules itself.
     if str(Path.cwd()) not in sys.path:
         sys.path.insert(0, str(Path.cwd()))
     file = source_file(source)
+    overrides = recipe.gathered.config_overrides if recipe else overrides
     original: Any
     original, origins = _read(path, str(file), overrides) if path else (source, Origins())
     values = plain(Section.of(original).values)
+    text = (recipe.text() if recipe else "") + (original.text if file or recipe else "")
     findings = misspelt_overrides(values, overrides)
     try:
-        values = _with_references_filled(values, overrides)
+        of_recipe = recipe.settings.overrides or {} if recipe else {}
+        values = _with_references_filled(values, {**of_recipe, **overrides})
         if path:  # A loaded config has moved already.
             _move_data_root(values)
+        if recipe:
+            from odet.config.recipes.compiler import compile_recipe  # Needs MMCV.
+
+            if with_modules:  # A recipe may name the user's own optimizer or loss.
+                _import_custom_modules(values.get("custom_imports"))
+            origins = replace(origins, recipe=compile_recipe(Section(values), recipe))
+            findings = recipe.gathered.findings + misspelt_overrides(values, overrides)
         apply_overrides(values, overrides)
         if with_modules:
             _import_custom_modules(values.get("custom_imports"))
     except UsageError:
         raise
     except OdetError as error:
-        raise OdetError.of(origins.place(error.finding.within(file))) from error.__cause__
-    return Loaded(_config(values, file, original.text if file else ""), findings, origins)
+        is_placed = recipe and error.finding.where.startswith((recipe.name, "override "))
+        finding = error.finding if is_placed else origins.place(error.finding.within(file))
+        raise OdetError.of(finding) from error.__cause__
+    return Loaded(_config(values, file, text), findings, origins)
 
 
 def _read(path: Path, name: str, overrides: Mapping[str, Any]) -> tuple["Config", Origins]:

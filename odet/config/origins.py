@@ -61,8 +61,10 @@ class ConfigFile:
 @dataclass(frozen=True)
 class Origin:
     file: ConfigFile | None = None
-    """None for an override."""
+    """None for an override, and for a recipe's setting."""
     trace: Trace = field(default_factory=Trace)
+    setting: str | None = None
+    """A recipe's, with its place."""
 
     @property
     def is_users(self) -> bool:
@@ -70,8 +72,26 @@ class Origin:
 
     def __str__(self) -> str:
         if self.file is None:
-            return "override"
+            return self.setting or "override"
         return f"{self.file.name}:{self.trace.line}" if self.trace.line else self.file.name
+
+
+@dataclass(frozen=True)
+class RecipeOrigins:
+    places: Mapping[str, str]
+    """By config key, the setting that changed it and where that stands. Later ones win."""
+    remedies: Mapping[str, str]
+    """By config key, the setting that would change it."""
+
+    def place_of(self, key: str) -> str | None:
+        return next(
+            (at for name, at in reversed([*self.places.items()]) if is_within(key, name)), None
+        )
+
+    def hint(self, key: str) -> str:
+        names = sorted((name for name in self.remedies if is_within(key, name)), key=len)
+        setting = self.remedies[names[-1]] if names else "overrides"
+        return f" The recipe's setting for it is `{setting}`."
 
 
 @dataclass(frozen=True)
@@ -82,6 +102,7 @@ class Origins:
     name: str = ""
     """The config as the user named it."""
     overrides: Mapping[str, Any] = field(default_factory=dict)
+    recipe: RecipeOrigins | None = None
 
     @classmethod
     def of(cls, reading: "Reading", name: str, overrides: Mapping[str, Any]) -> Self:
@@ -106,6 +127,8 @@ class Origins:
             is_in_files = lookup(self.top.values, path[:length]) is not ABSENT
             if self._is_overridden(".".join(path[:length]), is_new=not is_in_files):
                 return Origin()
+            if self.recipe and (setting := self.recipe.place_of(".".join(path[:length]))):
+                return Origin(setting=setting)
             if is_in_files:
                 return self.top.origin(path[:length])
         return None
@@ -121,6 +144,10 @@ class Origins:
         origin = self.find(key) if _KEY.fullmatch(key) and not is_path else None
         if origin is None:
             return finding
+        if origin.setting:
+            return replace(finding, where=f"{origin} ({key})")
+        if self.recipe and origin.file and not origin.is_users:
+            finding = replace(finding, remedy=finding.remedy + self.recipe.hint(key))
         return replace(finding, where=f"{origin}: {key}" if origin.file else f"{origin} {key}")
 
     def _is_overridden(self, key: str, *, is_new: bool) -> bool:

@@ -46,6 +46,12 @@ class Section:
         found = list(self._within(self.values.get(name), self.key_of(name)))
         return [inner for section in found for inner in section.sections(rest)] if rest else found
 
+    def ensure(self, name: str) -> "Section":
+        """The dictionary of that name, which is made if there is none."""
+        if self.values.get(name) is None:
+            self.values[name] = {}
+        return Section(self.values[name], self.key_of(name), self.changes)
+
     def walk(self, path: str = "") -> Iterator["Section"]:
         """Every dictionary at and below a path, outermost first."""
         for section in self.sections(path) if path else [self]:

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from odet.config.dump import value_text
+from odet.config.extras import SECTION, SHAPING
 from odet.config.sections import Section, flatten, plain
 from odet.findings import OdetError
 
@@ -128,7 +129,8 @@ def scale_learning_rate(root: Section, world_size: int) -> None:
 
 def experiment_settings(root: Section) -> dict[str, str]:
     """The model, data and schedule as text by dotted key, for comparing two runs."""
-    settings = flatten({name: root.get(name) for name in _EXPERIMENT})
+    shaping = {name: value for name, value in root.get(SECTION, {}).items() if name in SHAPING}
+    settings = flatten({name: root.get(name) for name in _EXPERIMENT} | {SECTION: shaping})
     return {
         key: value_text(list(value) if isinstance(value, tuple) else value)
         for key, value in settings

@@ -7,6 +7,7 @@ from typing import Any
 from odet.config.sections import Section
 
 _LOCATION_ENDINGS = ("_file", "_prefix", "_root", "_dir", "_subdir", "_path", "_suffix")
+_OF_ACCESS = ("file_client_args", "folder_split")
 _REQUIRED_PATHS = ("ann_file", "img_prefix", "seg_prefix", "proposal_file")
 # MMDetection's builder knows these by name, and ignores all but these settings.
 PLAIN_WRAPPERS = {
@@ -47,7 +48,7 @@ def locations(source: Section) -> dict[str, Any]:
     return {
         name: value
         for name, value in source.values.items()
-        if value is not None and (name.endswith(_LOCATION_ENDINGS) or name == "file_client_args")
+        if value is not None and (name.endswith(_LOCATION_ENDINGS) or name in _OF_ACCESS)
     }
 
 

@@ -17,6 +17,7 @@ class Entry:
     """By metric, such as `box AP`. Some have a second figure in brackets."""
     memory: float | None = None
     """GB on each GPU, in training."""
+    weights: str | None = None
 
     @property
     def family(self) -> str:
@@ -53,4 +54,5 @@ def _entry(model: dict[str, Any], family: str) -> Entry:
         ZOO_PREFIX + path,
         {name: str(score) for result in results for name, score in result["Metrics"].items()},
         (model.get("Metadata") or {}).get("Training Memory (GB)"),
+        model.get("Weights"),
     )

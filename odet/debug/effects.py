@@ -11,6 +11,7 @@ from mmcv.runner import (
 
 from odet.compat.norms import synchronised_norms, unsynchronise
 from odet.config.components import is_kind, parameter_names
+from odet.config.extras import SECTION
 from odet.config.sections import Section, plain
 from odet.config.splits import locations, sources, transforms
 from odet.findings import OdetError, did_you_mean
@@ -28,7 +29,7 @@ _DEFAULT_LIMITS = {
     "steps": 1000,
     "overfit_steps": 300,
 }
-_BATCH_SIZE = 2
+SMALL_BATCH = 2
 _SAMPLED_REGIONS = 16
 _CANDIDATES = 100
 _PROPOSALS = 16
@@ -85,6 +86,8 @@ def validation_partner(source: Section, validation: list[Section]) -> Section:
 
 
 def less_data(root: Section) -> None:
+    for extras in root.sections(SECTION):
+        extras.drop("dataloader_drop_last")  # So few pictures may not fill one batch.
     for split in ("train", "val", "test"):
         for source in sources(root, split):
             source.set("max_pictures", limit(root, "pictures"))
@@ -128,7 +131,7 @@ def cpu(root: Section) -> None:
     unsynchronise()
 
 
-def smaller_batch_size(root: Section, most: int = _BATCH_SIZE) -> None:
+def smaller_batch_size(root: Section, most: int = SMALL_BATCH) -> None:
     for section in root.sections("data") + root.sections("data.train_dataloader"):
         section.cap("samples_per_gpu", most)
         section.cap("imgs_per_gpu", most)

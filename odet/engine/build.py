@@ -17,10 +17,12 @@ from torch.utils.data import DataLoader
 from odet.cluster.ranks import meet
 from odet.config.components import component_class
 from odet.config.dump import config_text
+from odet.config.extras import extras_of
 from odet.config.load import copy_config
 from odet.config.outputs import output_folders
 from odet.config.sections import Section
 from odet.config.settings import experiment_settings, resume_holders, resume_source, runner_settings
+from odet.engine.averaging import WeightAverage
 from odet.engine.datasets import Datasets, label_names, workflow
 from odet.engine.evaluation import Evaluation
 from odet.engine.guard import Guard
@@ -28,6 +30,7 @@ from odet.engine.loader import build_loader
 from odet.engine.model import OnDevice, build_model
 from odet.engine.runner import Runner, runner_class
 from odet.engine.seeding import seed_everything
+from odet.engine.stopping import STOPPING_PRIORITY, Patience, Stopping
 from odet.version import __version__
 
 
@@ -73,10 +76,18 @@ def build_runner(
     )
     runner.is_mirrored = twin is not None
     loaders = {"train": build_loader(cfg, "train", data.train)}
-    if data.val_for_loss is not None:
-        loaders["val"] = build_loader(cfg, "train", data.val_for_loss)
+    if "val" in dict(workflow(cfg)):
+        loaders["val"] = build_loader(cfg, "val_for_loss", data.val_for_loss)
     runner.prepare(loaders, workflow(cfg), seed, settings, resume_source(Section.of(cfg)))
 
+    _register_hooks(runner, cfg, data, run_folder)
+    return runner
+
+
+def _register_hooks(runner: Runner, cfg: Config, data: Datasets, run_folder: Path) -> None:
+    extras = extras_of(Section.of(cfg))
+    if extras.ema_decay:
+        WeightAverage(runner, extras.ema_decay)
     runner.guard = Guard(runner, run_folder)
     runner.optimizer_hook = build_optimizer_hook(cfg)
     runner.register_training_hooks(
@@ -87,15 +98,24 @@ def build_runner(
         momentum_config=cfg.get("momentum_config"),
         custom_hooks_config=cfg.get("custom_hooks"),
     )
+    evaluation = patience = None
     if data.val is not None:
-        runner.register_hook(build_evaluation(cfg, build_loader(cfg, "val", data.val)), "LOW")
-    return runner
+        evaluation = build_evaluation(cfg, build_loader(cfg, "val", data.val))
+        runner.register_hook(evaluation, "LOW")
+        if extras.val_loss:
+            evaluation.loss_loader = build_loader(cfg, "val_for_loss", data.val_for_loss)
+        if extras.early_stopping:
+            runner.register_hook(patience := Patience(extras.early_stopping, evaluation), "LOW")
+    if extras.max_iters or patience:
+        runner.register_hook(Stopping(extras.max_iters, patience, evaluation), STOPPING_PRIORITY)
 
 
 def build_evaluation(cfg: Config, loader: DataLoader[Any]) -> Evaluation:
     settings = dict(cfg.get("evaluation") or {})
     if runner_settings(Section.of(cfg)).get("max_epochs") is None:
         settings["by_epoch"] = False
+    if extras_of(Section.of(cfg)).load_best_model_at_end:
+        settings["save_best"] = settings.get("save_best") or "auto"
     return Evaluation(loader, **settings)
 
 

@@ -8,6 +8,7 @@ from mmcv import Config, ConfigDict
 from mmdet.datasets import build_dataset, replace_ImageToTensor
 
 from odet.config import splits
+from odet.config.extras import extras_of
 from odet.config.sections import Section, plain
 from odet.config.settings import loader_settings
 from odet.data.names import Role
@@ -20,7 +21,7 @@ class Datasets:
     val: Any | None
     """Scored by the evaluation hook; None with `no_validate`."""
     val_for_loss: Any | None
-    """Validation pictures in the training pipeline, for a `val` phase of the workflow."""
+    """Validation pictures in the training pipeline, for `val_loss` or a workflow's `val` phase."""
 
 
 def workflow(cfg: Config) -> list[tuple[str, int]]:
@@ -33,10 +34,13 @@ def used_splits(cfg: Config) -> list[Role]:
 
 
 def build_datasets(cfg: Config) -> Datasets:
+    wants_loss = extras_of(Section.of(cfg)).val_loss and not cfg.get("no_validate")
     return Datasets(
         train=build_training_split(cfg),
         val=None if cfg.get("no_validate") else build_scored_split(cfg, "val"),
-        val_for_loss=_build_val_for_loss(cfg) if "val" in dict(workflow(cfg)) else None,
+        val_for_loss=_build_val_for_loss(cfg)
+        if wants_loss or "val" in dict(workflow(cfg))
+        else None,
     )
 
 

@@ -4,7 +4,6 @@ import math
 import os
 import re
 import shutil
-from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +15,14 @@ from torch.utils.data import DataLoader
 
 from odet.cluster.ranks import raise_if_job_ended, wind_down
 from odet.cluster.signals import Preempted, sigterm
+from odet.compat.class_scores import ClassScores, keeping_class_scores
 from odet.config.components import parameter_names
 from odet.engine.hooks import EngineHook
 from odet.engine.inference import predict
+from odet.engine.loader import Loader
 from odet.engine.quiet import prints_logged
-from odet.findings import OdetError, did_you_mean
+from odet.engine.scores import Scores, numeric_scores, require_score
+from odet.engine.validation_loss import VAL_LOSS, validation_loss
 
 
 class Evaluation(EvalHook, EngineHook):
@@ -28,6 +30,11 @@ class Evaluation(EvalHook, EngineHook):
 
     # Without these, MMCV cannot tell that more is better: 'AP50' fails `save_best='auto'`.
     _default_greater_keys = (*EvalHook._default_greater_keys, "AP", "recall", "PQ", "SQ", "RQ")
+
+    loss_loader: Loader | None = None
+    """Validation pictures in the training pipeline, if their loss is wanted."""
+    scored_step: int | None = None
+    """How many steps were done at the last evaluation."""
 
     def __init__(
         self,
@@ -41,6 +48,7 @@ class Evaluation(EvalHook, EngineHook):
         super().__init__(dataloader, **settings)
         self._broadcast_bn_buffer = broadcast_bn_buffer
         self._exchange_folder = None if gpu_collect else tmpdir
+        self._by_class: ClassScores = {}
         # What a checkpoint written from in here leaves for a resumed run to do.
         self._score_is_owed = self._save_is_owed = False
 
@@ -65,21 +73,21 @@ class Evaluation(EvalHook, EngineHook):
         self.initial_flag = runner.resumed_from is None
 
     def after_run(self, runner: Any) -> None:
-        self.dataloader.close()
+        for loader in filter(None, (self.dataloader, self.loss_loader)):
+            loader.close()
 
     def after_resume(self, runner: Any) -> None:
         if runner.rank == 0 and "best_ckpt" in self._messages:
-            self._bring_best_along(Path(runner.resumed_from).parent)
+            self._bring_best_along(runner, Path(runner.resumed_from).parent)
         scores, saves = self._score_is_owed, self._save_is_owed
         self._score_is_owed = self._save_is_owed = False
-        with runner.at_end_of_last(epoch=self.by_epoch) as stage:
+        with runner.as_when_saved() as stage:
             if scores:
-                self._do_evaluate(runner)
-                _log_now(runner)
+                self.evaluate_now(runner)
             if (scores or saves) and runner.checkpoint_hook is not None:
                 getattr(runner.checkpoint_hook, stage)(runner)
 
-    def _bring_best_along(self, old_folder: Path) -> None:
+    def _bring_best_along(self, runner: Any, old_folder: Path) -> None:
         """Give this folder its own copy, so that a better score never deletes another folder's."""
         recorded = Path(self._messages["best_ckpt"])
         here = Path(self.out_dir, recorded.name)
@@ -87,8 +95,22 @@ class Evaluation(EvalHook, EngineHook):
         if found and not os.path.lexists(here):
             shutil.copyfile(found, here)
         if os.path.lexists(here):  # A kill may have come between the new best and the deletion.
-            _delete_other_bests(here)
+            for file in _other_bests(here):
+                runner.delete_checkpoint(file)
         self._messages["best_ckpt"] = str(here)
+
+    def evaluate_now(self, runner: Any) -> None:
+        """Out of turn, so that no stage comes to make the loggers record the scores."""
+        runner.log_buffer.clear_output()
+        self._do_evaluate(runner)
+        if runner.log_buffer.ready:
+            runner.mode = (
+                "train"  # As during any evaluation; loggers tell it by its lack of a time.
+            )
+            for hook in runner.hooks:
+                if isinstance(hook, LoggerHook):
+                    hook.log(runner)
+        runner.log_buffer.clear_output()
 
     def _do_evaluate(self, runner: Any) -> None:
         if self._broadcast_bn_buffer and distributed.is_initialized():
@@ -101,8 +123,9 @@ class Evaluation(EvalHook, EngineHook):
             except (Exception, Preempted) as error:
                 self._save_unscored(runner, must=isinstance(error, Preempted))
                 raise
-            if self.save_best and scores:
-                self._keep_if_best(runner, scores[self.key_indicator])
+            self.scored_step = runner.progress.iter
+            if self.save_best and scores.main is not None:
+                self._keep_if_best(runner, scores.main)
 
     def measure(self, runner: Any) -> dict[str, Any]:
         """Predict, and return the data set's metrics. Only rank 0 gets any."""
@@ -113,46 +136,48 @@ class Evaluation(EvalHook, EngineHook):
             sigterm.raise_if_received()
             raise_if_job_ended()
 
-        runner.notify("before_evaluation", len(self.dataloader))
+        runner.notify("before_evaluation", len(self.dataloader) + len(self.loss_loader or ()))
         self.latest_results = predict(
             runner.model, self.dataloader, after_batch, self._exchange_folder
         )
+        loss = {}
+        if self.loss_loader is not None:
+            loss[VAL_LOSS] = validation_loss(runner.model, self.loss_loader, after_batch)
         if runner.rank != 0:
             return {}
-        dataset = self.dataloader.dataset
-        runner.notify("before_scoring", dataset, self.latest_results)
-        with prints_logged(), sigterm.raising():
-            return dataset.evaluate(self.latest_results, logger=runner.logger, **self.eval_kwargs)
+        dataset, results = self.dataloader.dataset, self.latest_results
+        runner.notify("before_scoring", dataset, results)
+        with prints_logged(), sigterm.raising(), keeping_class_scores() as self._by_class:
+            return {**dataset.evaluate(results, logger=runner.logger, **self.eval_kwargs), **loss}
 
-    def _scores(self, runner: Any) -> dict[str, float]:
+    def _scores(self, runner: Any) -> Scores:
         metrics = self.measure(runner)
         if runner.rank != 0:
-            return {}
+            return Scores()
         runner.log_buffer.output.update(metrics, eval_iter_num=len(self.dataloader))
         runner.log_buffer.ready = True
-        scores = numeric_scores(metrics)
-        if self.save_best and scores:
-            scores = {self._ranking_metric(scores): 0.0} | scores
+        values = numeric_scores(metrics)
+        metric = self._ranking_metric(values)
+        by_class = {name: scores for name, scores in self._by_class.items() if name in values}
+        scores = Scores({metric: 0.0} | values if metric else values, metric, by_class)
         runner.notify("after_evaluation", scores)
         return scores
 
-    def _ranking_metric(self, scores: dict[str, float]) -> str:
+    def _ranking_metric(self, scores: dict[str, float]) -> str | None:
+        first = next((name for name in scores if name != VAL_LOSS), None)
+        if not self.save_best or (first is None and self.key_indicator != VAL_LOSS):
+            return first
         if self.key_indicator == "auto":
-            self._init_rule(self.rule, next(iter(scores)))
-        if self.key_indicator not in scores:
-            raise OdetError(
-                f"The evaluation gives no score named {self.key_indicator!r}.",
-                code="unknown-metric",
-                where="evaluation.save_best",
-                remedy=did_you_mean(self.key_indicator, scores, f"It gives {', '.join(scores)}."),
-            )
+            self._init_rule(self.rule, first)
+        require_score(self.key_indicator, scores, "evaluation.save_best")
         return self.key_indicator
 
     def _keep_if_best(self, runner: Any, score: float) -> None:
         best = self._messages.get("best_score", self.init_value_map[self.rule])
         if math.isnan(score) or not self.compare_func(score, best):
             return
-        moment = f"epoch_{runner.epoch + 1}" if self.by_epoch else f"iter_{runner.iter + 1}"
+        by_epoch = self.by_epoch and runner.progress.step_in_epoch in (None, 0)
+        moment = f"epoch_{runner.epoch + 1}" if by_epoch else f"iter_{runner.iter + 1}"
         path = Path(self.out_dir, f"best_{self.key_indicator.replace('/', '_')}_{moment}.pth")
         previous = self._messages.get("best_ckpt")
         self._messages.update(best_score=score, best_ckpt=str(path))
@@ -162,7 +187,7 @@ class Evaluation(EvalHook, EngineHook):
         self._save_is_owed = False
         runner.logger.info("Best %s so far: %.4f, in %s.", self.key_indicator, score, path.name)
         if previous not in (None, str(path)):  # Only now that its successor is safe.
-            Path(previous).unlink(missing_ok=True)
+            runner.delete_checkpoint(Path(previous))
 
     def _save_unscored(self, runner: Any, *, must: bool) -> None:
         """Checkpoints come after evaluation, whose failure must not cost the training before it."""
@@ -174,25 +199,9 @@ class Evaluation(EvalHook, EngineHook):
             runner.save_now()
 
 
-def _delete_other_bests(best: Path) -> None:
-    same_metric = re.escape(best.name.rpartition("_")[0]) + r"_\d+\.pth"
-    for file in best.parent.iterdir():
-        if file != best and re.fullmatch(same_metric, file.name):
-            file.unlink()
-
-
-def _log_now(runner: Any) -> None:
-    """Outside the runner's loop, no stage comes to make the loggers record the scores."""
-    if runner.log_buffer.ready:
-        runner.mode = "train"  # As during any evaluation; loggers tell it by its lack of a time.
-        for hook in runner.hooks:
-            if isinstance(hook, LoggerHook):
-                hook.log(runner)
-    runner.log_buffer.clear_output()
-
-
-def numeric_scores(metrics: dict[str, Any]) -> dict[str, float]:
-    return {name: float(value) for name, value in metrics.items() if isinstance(value, Real)}
+def _other_bests(best: Path) -> list[Path]:
+    same_metric = re.compile(re.escape(best.name.rsplit("_", 2)[0]) + r"_(epoch|iter)_\d+\.pth")
+    return [f for f in best.parent.iterdir() if f != best and same_metric.fullmatch(f.name)]
 
 
 def scoring_options(evaluation: dict[str, Any]) -> dict[str, Any]:

@@ -30,7 +30,7 @@ class Guard(EngineHook):
     """Whether to save the step that it stops at."""
 
     def __init__(self, runner: Any, run_folder: Path) -> None:
-        """Register itself with `runner`, which must have no hooks yet, so as to come first."""
+        """Register itself with `runner`, before the config's hooks, so as to come first."""
         self._runner, self._run_folder = runner, run_folder
         self._snapshot = Snapshot(runner.model.module)
         self._has_begun = self._has_scaler = self._is_clipped = False

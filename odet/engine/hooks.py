@@ -5,6 +5,8 @@ from typing import Any
 
 from mmcv.runner import Hook
 
+from odet.engine.scores import Scores
+
 
 class EngineHook(Hook):
     def after_resume(self, runner: Any) -> None:
@@ -22,14 +24,17 @@ class EngineHook(Hook):
     def before_scoring(self, runner: Any, dataset: Any, results: list[Any]) -> None:
         """On rank 0 only. `results` may be changed in place."""
 
-    def after_evaluation(self, runner: Any, scores: dict[str, float]) -> None:
-        """On rank 0 only. The first score is the one that ranks checkpoints."""
+    def after_evaluation(self, runner: Any, scores: Scores) -> None:
+        """On rank 0 only."""
 
     def before_save(self, runner: Any, path: Path, with_optimizer: bool, is_best: bool) -> None:
         """On rank 0 only, as is `after_save`. Hooks' state is read after this."""
 
     def after_save(self, runner: Any, path: Path, with_optimizer: bool, is_best: bool) -> None:
         pass
+
+    def before_delete(self, runner: Any, path: Path) -> None:
+        """On rank 0 only, of a checkpoint."""
 
     def after_replay_saved(self, runner: Any) -> None:
         """On rank 0 only, while the others wait. The run is about to end."""

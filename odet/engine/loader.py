@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from mmcv import Config
 from mmcv.parallel import collate
@@ -15,10 +16,12 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from odet.cluster.signals import children_shielded, end_with_parent
 from odet.compat import setup
+from odet.config.extras import extras_of
 from odet.config.sections import Section
 from odet.config.settings import loader_settings
 from odet.data.loading_errors import naming_the_picture
 from odet.engine.seeding import derive_seed, seed_host
+from odet.findings import OdetError
 
 Draw = tuple[int, int]
 """A sample's index, and the seed of its augmentation."""
@@ -129,10 +132,42 @@ class _SeededSamples(Dataset[Any]):
             return self.dataset[index]
 
 
+class _WholeBatches(DistributedGroupSampler):
+    """Leaves out what is left of the wide and of the tall pictures. The stock one repeats some."""
+
+    def __len__(self) -> int:
+        step = self.samples_per_gpu * self.num_replicas
+        return int(sum(self.group_sizes // step)) * self.samples_per_gpu
+
+    def __iter__(self) -> Iterator[int]:
+        draws, steps = np.random.default_rng(self.epoch), []
+        size = self.samples_per_gpu * self.num_replicas
+        for group in range(len(self.group_sizes)):
+            members = draws.permutation(np.flatnonzero(self.flag == group))
+            steps.append(members[: len(members) // size * size].reshape(-1, size))
+        own = draws.permutation(np.concatenate(steps))[:, self.rank :: self.num_replicas]
+        return iter(own.ravel().tolist())
+
+
+def _require_a_batch(batches: int) -> None:
+    if batches == 0:
+        raise OdetError(
+            "The training pictures do not fill one step, so all would be dropped.",
+            code="empty-split",
+            where="odet_config.dataloader_drop_last",
+            remedy="Switch it off, or use a smaller batch.",
+        )
+
+
 def build_loader(
     cfg: Config, split: str, dataset: Any, ranks: tuple[int, int] | None = None
 ) -> Loader:
-    """A split's loader for this process, or for another `(rank, world size)`."""
+    """A split's loader for this process, or for another `(rank, world size)`.
+
+    `val_for_loss` is batched as `train` is, but never loses a picture.
+    """
+    drops_last = split == "train" and extras_of(Section.of(cfg)).dataloader_drop_last
+    split = "train" if split == "val_for_loss" else split
     rank, world_size = ranks or get_dist_info()
     settings = loader_settings(Section.of(cfg), split)
     batch_size, workers = settings.pop("samples_per_gpu"), settings.pop("workers_per_gpu")
@@ -140,9 +175,13 @@ def build_loader(
     if by_class is not None:
         sampler = ClassAwareSampler(dataset, batch_size, world_size, rank, **by_class)
     elif shuffle:
-        sampler = DistributedGroupSampler(dataset, batch_size, world_size, rank)
+        kind = _WholeBatches if drops_last else DistributedGroupSampler
+        sampler = kind(dataset, batch_size, world_size, rank)
     else:
         sampler = DistributedSampler(dataset, world_size, rank, shuffle=False)
+    if drops_last:
+        settings["drop_last"] = True
+        _require_a_batch(len(sampler) // batch_size)
     if workers == 0:  # torch refuses these without workers.
         settings.update(persistent_workers=False, prefetch_factor=None)
     elif (method := cfg.get("mp_start_method", "fork")) in multiprocessing.get_all_start_methods():

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import reduce
+from types import MethodType
 from typing import Any
 
 import torch
@@ -10,9 +11,12 @@ from mmcv.parallel import MODULE_WRAPPERS, DataContainer
 from mmdet.models import build_detector
 from mmdet.utils import rfnext_init_model
 from torch import distributed, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
+from odet.config.extras import extras_of
 from odet.config.load import copy_config
+from odet.config.sections import Section
 
 
 def build_model(cfg: Config, *, for_training: bool) -> nn.Module:
@@ -24,7 +28,17 @@ def build_model(cfg: Config, *, for_training: bool) -> nn.Module:
     if for_training:
         model.init_weights()
     rfnext_init_model(model, cfg)
+    if for_training and extras_of(Section.of(cfg)).freeze_bn:
+        _freeze_norms(model)
     return model
+
+
+def _freeze_norms(model: nn.Module) -> None:
+    def stay_frozen(norm: nn.Module, mode: bool = True) -> nn.Module:
+        return nn.Module.train(norm, False)
+
+    for norm in (part for part in model.modules() if isinstance(part, _BatchNorm)):
+        vars(norm.requires_grad_(False).eval())["train"] = MethodType(stay_frozen, norm)
 
 
 def bare_detector(cfg: Config) -> Any:

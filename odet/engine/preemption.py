@@ -48,7 +48,7 @@ class InterimSaves(EngineHook):
             self._saved_step, self._saved_time = runner.progress.iter, time.monotonic()
         for interim in folder.glob(_INTERIM_NAME.format("[0-9]*")):
             if interim != path:
-                interim.unlink()
+                runner.delete_checkpoint(interim)
 
 
 def _folder(runner: Any) -> str:

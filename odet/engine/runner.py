@@ -42,6 +42,10 @@ CHECKPOINT_PRIORITY = 80
 _SEEDED_STAGES = ("before_train_epoch", "before_train_iter", "after_train_epoch")
 
 
+class _Stopped(BaseException):
+    """Leaves MMCV's loop, which has no way to end early."""
+
+
 class Runner(BaseRunner):
     """What the epoch-based and the iteration-based runner share."""
 
@@ -54,6 +58,8 @@ class Runner(BaseRunner):
     guard: Guard
     is_dry_step = False
     """While it is set, the guard looks at neither loss nor gradients."""
+    stop_reason: str | None = None
+    """Once it is set, the run takes no further step."""
     replay: dict[str, Any] | None = None
     """What the guard recorded of the next step, if the run was resumed to replay it."""
 
@@ -92,6 +98,8 @@ class Runner(BaseRunner):
     def run_workflow(self) -> None:
         try:
             self.run([self.loaders[phase] for phase, _ in self._workflow], self._workflow)
+        except _Stopped:
+            self.call_hook("after_run")
         finally:
             for loader in self.loaders.values():
                 loader.close()
@@ -111,6 +119,8 @@ class Runner(BaseRunner):
 
     def call_hook(self, stage: str) -> None:
         self._stage = stage
+        if self.stop_reason and stage.startswith("before_train"):
+            raise _Stopped
         if stage in _SEEDED_STAGES:
             seed_everything(self.seed_of(stage))
         for hook in self._hooks:
@@ -181,6 +191,14 @@ class Runner(BaseRunner):
                 path.with_name("latest.pth").unlink(missing_ok=True)
                 path.with_name("latest.pth").symlink_to(path.name)
         self.notify("after_save", path, save_optimizer, is_best)
+
+    def delete_checkpoint(self, path: Path) -> None:
+        self.notify("before_delete", path)
+        path.unlink(missing_ok=True)
+
+    @property
+    def is_between_epochs(self) -> bool:
+        return self.by_epoch and self.progress.step_in_epoch is None
 
     def is_best(self, path: Path) -> bool:
         return str(path) == self.meta.get("hook_msgs", {}).get("best_ckpt")
@@ -298,13 +316,13 @@ class Runner(BaseRunner):
         self.notify("after_resume")
 
     @contextmanager
-    def at_end_of_last(self, *, epoch: bool) -> Iterator[str]:
-        """Turn the clock back to the end of the last epoch or step, as hooks saw it then.
+    def as_when_saved(self) -> Iterator[str]:
+        """After a resume, turn the clock back to the end of the last epoch or step.
 
         Yields the name of that stage.
         """
         now = self._stage, self._epoch, self._iter
-        if epoch:
+        if self.is_between_epochs:
             self._stage, self._epoch = "after_train_epoch", self.epoch - 1
         else:
             self._stage, self._iter = "after_train_iter", self.iter - 1

@@ -14,12 +14,14 @@ from odet.reporting.terminal import say
 from odet.runs.entry import run_environment
 from odet.runs.files import write_json, write_text
 from odet.runs.options import Options
+from odet.runs.wishes import with_wishes
 
 REPORT_FILE, PAGE_FILE = "report.json", "report.html"
 
 
 @run_environment()
 def run_rehearsal(source: ConfigSource, options: Options) -> Report:
+    options = with_wishes(options, source, rehearses=True)
     report = Report(strict=options.strict)
     report.stages += [Stage("overfit")] * options.overfit
     clock = StageClock(report.stages)
@@ -29,7 +31,7 @@ def run_rehearsal(source: ConfigSource, options: Options) -> Report:
     devices = f", for a run on {options.world_size} devices" * ((options.world_size or 1) > 1)
     say(f"Rehearsing {name}{ranks or devices}.", "bold")
     try:
-        preflight(source)
+        preflight(source, options.overrides)
         from odet.rehearsal.performance import Performance  # Needs what `preflight` imports.
 
         clock.enter("config")

@@ -30,6 +30,7 @@ from odet.engine.evaluation import Evaluation
 from odet.engine.loader import build_loader
 from odet.engine.runner import Runner
 from odet.engine.seeding import draw_seed
+from odet.engine.stopping import Patience
 from odet.flags import flags_on
 from odet.rehearsal import shrink
 from odet.rehearsal.config_checks import check_config
@@ -105,6 +106,7 @@ class Performance:
     def _look(self, work_dir: Path, users_flags: list[str], scale: shrink.Scale) -> None:
         self._checkpoint = None
         try:
+            self._scale = scale
             shrink.shrink(self._root, scale, self._device, users_flags)
             self._prepare(work_dir)
             self._perform()
@@ -171,7 +173,7 @@ class Performance:
             check_parameter_settings(self._as_written, model, self._loaded.origins.is_users)
         )
         # A model that steps its own optimizers makes its own backward passes.
-        probing = real.probing(self._data) if real and runner.optimizer_hook else None
+        probing = real.probing(self._data, self._scale) if real and runner.optimizer_hook else None
         health = Health(runner, probing, faults, at_start=lambda: self._check_weights(model))
         runner.register_hook(health, "LOWEST")
         tour = runs.unbroken(runner, self._schedule, self._open_checkpoint)
@@ -238,4 +240,7 @@ class Performance:
         runner.timestamp = Path(LOG_FILE).stem
         runner.train_loader.steps_per_epoch = self._schedule.steps_per_epoch
         runner.guard.saves_replay = False
+        for hook in runner.hooks:
+            if isinstance(hook, Patience):
+                hook.is_heeded = False
         return runner

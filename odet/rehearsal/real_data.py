@@ -19,6 +19,7 @@ from odet.engine.datasets import Datasets, build_datasets, built_sources, label_
 from odet.rehearsal.augmented import as_augmented
 from odet.rehearsal.faults import Faults
 from odet.rehearsal.probes import Odds, Probing
+from odet.rehearsal.shrink import Scale
 from odet.reporting.augmented import Augmented
 
 _SHOWN = 12
@@ -66,14 +67,14 @@ class RealData:
         self._shapes |= trial.shapes
         return trial
 
-    def probing(self, small: Datasets) -> Probing:
+    def probing(self, small: Datasets, scale: Scale) -> Probing:
         """From now on, the real training split has the shrunk pipelines."""
         sections = self._root.sections("data.train")
         shrunk = {part.key: built.pipeline for part, built in with_pipelines(sections, small.train)}
         for part, built in with_pipelines(sections, self.sets.train):
             built.pipeline = shrunk.get(part.key, built.pipeline)
         odds = self._odds_of_no_boxes
-        sizes = self._batch_size, loader_settings(self._root, "train")["samples_per_gpu"]
+        sizes = self._batch_size, min(self._batch_size, scale.batch_size)
         return Probing(self.sets.train, self._picks, *sizes, odds, self._shapes)
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from odet.checks.own_code import is_users
 from odet.checks.rates import check_rates
+from odet.config.extras import extras_of
 from odet.config.sections import Section
 from odet.debug.effects import limit
 from odet.engine.checkpoints import Checkpoint
@@ -28,7 +29,7 @@ _NONE_LEFT = Finding(
     "warning",
     "checkpoint_config",
     "Each checkpoint is deleted again, so the run would end with none.",
-    "With max_keep_ckpts, filename_tmpl needs a {} for the number.",
+    "Make sure that the hook that deletes old ones spares the newest.",
 )
 
 
@@ -45,7 +46,8 @@ class Runs:
     def unbroken(
         self, runner: Runner, schedule: Schedule, on_checkpoint: Callable[[Path], None]
     ) -> Tour:
-        tour = Tour(runner, self._plan(runner, schedule), self._clock, self._saved, self._meet)
+        plan = self._plan(runner, schedule).until(extras_of(self._root).max_iters)
+        tour = Tour(runner, plan, self._clock, self._saved, self._meet)
         self._state = StateRecorder(tour.hooks)
         self._has_own_hooks = any(map(is_users, (runner, *tour.hooks)))
         runner.register_hook(self._state, "LOWEST")

@@ -2,24 +2,23 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
 import torch
 
 from odet.config.sections import Section
-from odet.config.splits import transforms
-from odet.debug.effects import apply_flags, model_settings, set_debug_defaults, smaller_batch_size
+from odet.config.sizes import longest_side, scale_sizes
+from odet.debug.effects import (
+    SMALL_BATCH,
+    apply_flags,
+    model_settings,
+    set_debug_defaults,
+    smaller_batch_size,
+)
 from odet.flags import flags_on
 
 SCORE_THRESHOLDS = ("score_thr", "conf_thr", "filter_thr")
 
-_STRIDE, _LARGEST_STRIDE = 32, 128
-_SMALLEST_SIDE = 64
-_LEAST_SHARE = 0.25
-_SIZES = ("img_scale", "crop_size", "size")
-# How small an object may be, in pixels (1) or square pixels (2).
-_OBJECT_LIMITS = {"min_gt_bbox_wh": 1, "min_bbox_size": 1, "min_gt_mask_area": 2}
+_LARGEST_STRIDE = 128
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,7 @@ class Scale:
     long_side: int | None
     """Of the largest training picture. None leaves sizes as they are written."""
     has_few_boxes: bool = True
-    batch_size: int = 2
+    batch_size: int = SMALL_BATCH
 
     def __str__(self) -> str:
         size = f"up to {self.long_side} pixels" if self.long_side else "full size"
@@ -53,61 +52,12 @@ def shrink(root: Section, scale: Scale, device: torch.device, users_flags: list[
 
 def shrink_pictures(root: Section, long_side: int | None) -> None:
     """Scale every size in the pipelines by one factor."""
-    steps = transforms(root, "train")
-    # The last resize counts. An earlier one may have a bound that no picture reaches.
-    sides = next(filter(None, (_numbers(step.get("img_scale")) for step in reversed(steps))), [])
-    # A model with one number for its input size, like SSD, has layers that fit no other.
-    is_fixed = any(isinstance(part.get("input_size"), int) for part in root.walk("model"))
-    if is_fixed or long_side is None or max(sides, default=0) <= long_side:
+    side = longest_side(root)
+    if side is None or long_side is None or side <= long_side:
         return
     # Some necks and backbones need sides that can be halved as often as the real ones.
-    unit = math.gcd(int(max(sides)), _LARGEST_STRIDE)
-    factor = (long_side // unit * unit or long_side) / max(sides)
-    for split in ("train", "val"):
-        _shrink_pipeline(transforms(root, split), factor)
-    for part in root.sections("model"):  # Detectors that resize their own batches, like YOLOX.
-        if size := part.get("input_size"):
-            part.set("input_size", _scaled(size, factor))
-        if multiples := part.get("random_size_range"):
-            part.set("random_size_range", _scaled(multiples, factor, unit=1, smallest=2))
-
-
-def _shrink_pipeline(steps: list[Section], factor: float) -> None:
-    is_resized = False
-    for step in steps:
-        if step.get("scale_factor") and step.get("transforms"):  # Sizes as on disk, for testing.
-            share = max(factor, _LEAST_SHARE)
-            step.set("scale_factor", np.multiply(step.get("scale_factor"), share).tolist())
-        # Sizes before the first resize refer to the picture on disk.
-        is_resized = is_resized or step.get("img_scale") is not None
-        if not is_resized:
-            continue
-        for name in _SIZES:
-            if (sides := _numbers(step.get(name))) and min(sides) > 1:  # Not fractions.
-                step.set(name, _scaled(step.get(name), factor))
-        for name, power in _OBJECT_LIMITS.items():
-            if step.get(name):
-                step.set(name, _scaled(step.get(name), factor**power, unit=1, smallest=1))
-        if _numbers(step.get("border")):  # Half a mosaic's side, and negative.
-            step.set("border", _scaled(step.get("border"), factor, _STRIDE // 2, smallest=0))
-
-
-def _numbers(size: Any) -> list[float]:
-    """The numbers in a size or a list of sizes."""
-    if not isinstance(size, list | tuple):
-        return []
-    return [
-        number
-        for item in size
-        for number in ([item] if isinstance(item, int | float) else _numbers(item))
-    ]
-
-
-def _scaled(size: Any, factor: float, unit: int = _STRIDE, smallest: int = _SMALLEST_SIDE) -> Any:
-    if isinstance(size, list | tuple):
-        return type(size)(_scaled(item, factor, unit, smallest) for item in size)
-    scaled = min(max(round(abs(size) * factor / unit) * unit, smallest), abs(size))
-    return scaled if size >= 0 else -scaled
+    unit = math.gcd(int(side), _LARGEST_STRIDE)
+    scale_sizes(root, (long_side // unit * unit or long_side) / side, ("train", "val"))
 
 
 def _use_one_worker(root: Section) -> None:

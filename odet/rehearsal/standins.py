@@ -10,6 +10,7 @@ from mmdet.datasets import DATASETS
 from odet.checks.data.heads import class_heads
 from odet.checks.datasets import lacks_class_file, list_paths
 from odet.checks.tracebacks import describe, first_cause
+from odet.components.folder_dataset import FolderDataset
 from odet.config.components import component_class
 from odet.config.sections import Section
 from odet.config.splits import missing_paths, sources
@@ -25,6 +26,7 @@ _WRITERS: dict[type, Callable[[Order], Settings]] = {
     datasets.CustomDataset: lists.write_arrays,
     datasets.XMLDataset: lists.write_xml,
     datasets.CocoDataset: coco_like.write_plain,
+    FolderDataset: coco_like.write_plain,
     datasets.CocoPanopticDataset: coco_like.write_panoptic,
     datasets.CityscapesDataset: coco_like.write_cityscapes,
     datasets.LVISDataset: coco_like.write_lvis,
@@ -69,11 +71,12 @@ def _stand_in(root: Section, source: Section, cls: Any, folder: Path) -> str | N
     layout = {name: source.get(name) for name in _LAYOUT if source.get(name)}
     order = Order(folder, list(classes), limit(root, "pictures"), things, **layout)
     source.drop("data_root")
+    source.drop("folder_split")
     for name, value in _WRITERS[base](order).items():
         if name not in _ONLY_IF_SET or source.get(name):
             source.set(name, value)
     # A subclass may read more than its base's format has, which is no fault of the user's.
-    if cls.__module__.startswith("mmdet.") or not _trouble(source, pipeline=[]):
+    if cls.__module__.startswith(("mmdet.", "odet.")) or not _trouble(source, pipeline=[]):
         return None
     source.set("read_as", base.__name__)
     if trouble := _trouble(source, source.get("pipeline", [])):

@@ -8,6 +8,7 @@ from typing import Any
 from rich.progress import Progress
 
 from odet.engine.hooks import EngineHook
+from odet.engine.scores import Scores
 from odet.reporting.terminal import say, scores_text
 
 
@@ -41,9 +42,9 @@ class ProgressHook(EngineHook):
     def after_evaluation_batch(self, runner: Any) -> None:
         self._bars.update(self._evaluating, advance=1, refresh=True)
 
-    def after_evaluation(self, runner: Any, scores: dict[str, float]) -> None:
+    def after_evaluation(self, runner: Any, scores: Scores) -> None:
         self._bars.update(self._evaluating, visible=False, refresh=True)
-        say(f"{self._epoch(runner)}val  {scores_text(scores)}", "bold")
+        say(f"{self._epoch(runner)}val  {scores_text(scores.values)}", "bold")
 
     def _status(self, runner: Any) -> str:
         rate = next(iter(runner.optimizers.values())).param_groups[0]["lr"]

@@ -12,20 +12,23 @@ from odet.findings import OdetError, RankFailedError, UsageError
 from odet.flags import environment_restored, flags_on, on_odps
 from odet.reporting.debugger import post_mortem
 from odet.runs.options import Options
+from odet.runs.wishes import with_wishes
 
 
 def start_training(source: ConfigSource, options: Options) -> Path:
     with run_environment(), diagnosed(source, options) as loaded:
         from odet.runs.training import run_training  # Needs what loading imports.
 
-        return run_training(loaded, config_name(source), options)
+        return run_training(loaded, config_name(source), with_wishes(options, source))
 
 
 @contextmanager
 def run_environment() -> Iterator[None]:
     """Link the bucket under ODPS, and put flags and environment back afterwards."""
+    from odet.data.selection import remembering_folders  # OpenCV would slow `--help` down.
+
     flags_on()  # A bad value is refused before any slow import.
-    with environment_restored():
+    with environment_restored(), remembering_folders():
         adopt_launcher()
         if on_odps():
             odps_init()

@@ -18,7 +18,7 @@ from odet.engine.replay import REPLAY_FOLDER
 from odet.findings import Finding, OdetError
 from odet.runs.files import claimed
 from odet.runs.mirror import mirrored
-from odet.runs.result import RESULT_FILE, read_result
+from odet.runs.result import RESULT_FILE, amend_result, read_result
 from odet.runs.workspace import Workspace
 
 
@@ -99,9 +99,17 @@ class RunFolder:
 
     def clear(self) -> None:
         """Delete an earlier run's checkpoints. Its logs and any other files stay."""
-        for file in self.checkpoints():
+        self._unlist(files := self.checkpoints())
+        for file in files:
             self.workspace.remove(file)
             _drop_latest_link(file.parent)
+
+    def _unlist(self, files: list[Path]) -> None:
+        """A reader of the result must never be sent to a file that has gone."""
+        names, models = {file.name for file in files}, self.result().get("models", {})
+        kept = {key: m for key, m in models.items() if Path(m["weights"]).name not in names}
+        amend_result(self.local, state="running", done_flag=False, models=kept)
+        self.workspace.publish(wait=True)
 
     def replaced_by(self, resumed: Checkpoint) -> list[Path]:
         """All of another run's checkpoints, or those of this one that came after `resumed`."""
@@ -118,8 +126,9 @@ class RunFolder:
         target.mkdir(exist_ok=True)
         result = self.result()
         for name in (RESULT_FILE, result["config"], result["label_dict"]) if result else ():
-            if (self.local / name).is_file():
+            if name and (self.local / name).is_file():
                 self.workspace.copy(self.local / name, target / name)
+        self._unlist(files)
         for file in files:
             self.workspace.move(file, target / file.name)
             _drop_latest_link(file.parent)

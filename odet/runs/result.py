@@ -6,7 +6,9 @@ import os
 from pathlib import Path
 from typing import Any
 
+from odet.engine.averaging import holds_average
 from odet.engine.hooks import EngineHook
+from odet.engine.scores import Scores
 from odet.runs.files import write_json
 from odet.storage import require_known_version
 
@@ -26,6 +28,27 @@ def read_result(folder: Path) -> dict[str, Any]:
     return result
 
 
+def amend_result(folder: Path, **changes: Any) -> None:
+    if result := read_result(folder):
+        write_json(folder / RESULT_FILE, result | changes)
+
+
+def record_early_failure(folder: Path, name: str, error: Exception, message: str) -> None:
+    """Of a run that was never built. What an earlier attempt listed stays."""
+    unknown = dict.fromkeys(("config", "label_dict", "train_log", "progress", "metric"))
+    empty: dict[str, Any] = {"version": FORMAT_VERSION, "model_name": name, **unknown, "models": {}}
+    write_json(folder / RESULT_FILE, (read_result(folder) or empty) | _failure(error, message))
+
+
+def _failure(error: BaseException, message: str) -> dict[str, Any]:
+    state = "failed" if isinstance(error, Exception) else "interrupted"
+    return {**_state(state), "err_type": type(error).__name__, "err_msg": message}
+
+
+def _state(state: str, stop_reason: str | None = None) -> dict[str, Any]:
+    return {"state": state, "done_flag": state == "finished", "stop_reason": stop_reason}
+
+
 class ResultHook(EngineHook):
     """Keeps the file current. Register it on rank 0, after the hooks that save and delete."""
 
@@ -39,10 +62,12 @@ class ResultHook(EngineHook):
             "train_log": log_file.name,
         }
         self._metric: str | None = None
-        self._scores: dict[int, float] = {}
+        self._scores: dict[int, dict[str, Any]] = {}
+        """The last evaluation, by step."""
         self._recent: list[dict[str, Any]] = []
         self._bests: list[dict[str, Any]] = []
         """Newest first. The one before stays until its successor's file exists."""
+        self._final: dict[str, Any] | None = None
         self._is_stale = False
 
     @property
@@ -65,7 +90,7 @@ class ResultHook(EngineHook):
         if runner.resumed_from is not None:
             earlier = read_result(self._folder)
             models = earlier.get("models", {})
-            recent = [model for name, model in models.items() if name != "best"]
+            recent = [model for name, model in models.items() if name.startswith("last_")]
             self.load_state_dict(
                 {"metric": earlier.get("metric"), "recent": recent, "best": models.get("best")}
             )
@@ -76,35 +101,43 @@ class ResultHook(EngineHook):
         if "best_ckpt" in messages:
             path = self._relative(Path(messages["best_ckpt"]))
             if path not in (model["weights"] for model in self._bests):  # From another folder.
-                self._bests.insert(0, _model(messages["best_score"], None, None, path, path))
+                self._bests.insert(0, _model(path, score=messages["best_score"], optimizer=path))
         self._update(runner)
 
-    def after_evaluation(self, runner: Any, scores: dict[str, float]) -> None:
-        if scores:
-            self._metric, score = next(iter(scores.items()))
-            if math.isfinite(score):
-                self._scores[runner.progress.iter] = score
-                for model in self._recent:  # A resumed run may score a checkpoint late.
-                    if model["iter"] == runner.progress.iter:
-                        model["score"] = score
+    def after_evaluation(self, runner: Any, scores: Scores) -> None:
+        self._metric, step = scores.metric or self._metric, runner.progress.iter
+        self._scores = {step: _score_entries(scores)}
+        for model in self._recent:  # A checkpoint may be scored after it was saved.
+            if model["iter"] == step:
+                model.update(self._scores[step])
         self._is_stale = True
 
     def before_save(self, runner: Any, path: Path, with_optimizer: bool, is_best: bool) -> None:
-        progress, file = runner.progress, self._relative(path)
+        step, file = runner.progress.iter, self._relative(path)
         # A run resumed from a best checkpoint writes that epoch's own without scoring again.
-        known = {model["iter"]: model["score"] for model in self._bests} | self._scores
+        known = {model["iter"]: model for model in self._bests} | self._scores
         model = _model(
-            known.get(progress.iter),
-            runner.epoch + 1 if runner.by_epoch else None,
-            progress.iter,
             file,
-            file if with_optimizer else None,
+            **{key: known.get(step, {}).get(key) for key in ("score", "scores", "class_ap")},
+            epoch=runner.epoch + 1 if runner.by_epoch else None,
+            iter=step,
+            ema=file if holds_average(runner) else None,
+            optimizer=file if with_optimizer else None,
         )
         if is_best:
             self._bests.insert(0, model)
         else:
             self._recent = [model, *(old for old in self._recent if old["weights"] != file)]
-        self._is_stale = True
+
+    def after_save(self, runner: Any, path: Path, with_optimizer: bool, is_best: bool) -> None:
+        self._update(runner)
+        self._is_stale = True  # A hook of the user's may yet delete an older one.
+
+    def before_delete(self, runner: Any, path: Path) -> None:
+        file = self._relative(path)
+        for models in (self._recent, self._bests):
+            models[:] = [model for model in models if model["weights"] != file]
+        self._update(runner)
 
     def after_train_iter(self, runner: Any) -> None:
         self.refresh(runner)
@@ -116,27 +149,29 @@ class ResultHook(EngineHook):
     def after_train_epoch(self, runner: Any) -> None:
         self._update(runner)
 
-    def finish(self, runner: Any) -> None:
-        self._update(runner, "finished")
+    def finish(self, runner: Any, final: Path | None) -> None:
+        if final is not None and self.best is not None:
+            file = self._relative(final)
+            ema = file if self.best.get("ema") else None
+            self._final = self.best | {"weights": file, "ema": ema, "optimizer": None}
+        self._update(runner, _state("finished", runner.stop_reason))
 
     def fail(self, runner: Any, error: BaseException, message: str) -> None:
-        state = "failed" if isinstance(error, Exception) else "interrupted"
-        self._update(runner, state, err_type=type(error).__name__, err_msg=message)
+        self._update(runner, _failure(error, message))
 
-    def _update(self, runner: Any, state: str = "running", **failure: str) -> None:
+    def _update(self, runner: Any, state: dict[str, Any] | None = None) -> None:
         self._is_stale = False
         self._recent = [model for model in self._recent if self._exists(model)]
         self._bests = [model for model in self._bests if self._exists(model)][:1]
         models = {f"last_{n}": model for n, model in enumerate(self._recent[:_MODELS_LISTED], 1)}
-        if self.best is not None:
-            models["best"] = self.best
+        models |= {name: m for name, m in (("best", self.best), ("final", self._final)) if m}
         progress = {
             "epoch": runner.progress.epoch if runner.by_epoch else None,
             "max_epochs": runner.max_epochs,
             "iter": runner.progress.iter,
             "max_iters": runner.max_iters,
         }
-        content = {**self._head, "state": state, "done_flag": state == "finished", **failure}
+        content = self._head | (state or _state("running"))
         content.update(progress=progress, metric=self._metric, models=models)
         write_json(self._folder / RESULT_FILE, content)
 
@@ -149,13 +184,11 @@ class ResultHook(EngineHook):
         ).as_posix()
 
 
-def _model(
-    score: float | None, epoch: int | None, step: int | None, weights: str, optimizer: str | None
-) -> dict[str, Any]:
-    return {
-        "score": score,
-        "epoch": epoch,
-        "iter": step,
-        "weights": weights,
-        "optimizer": optimizer,
-    }
+def _model(weights: str, **known: Any) -> dict[str, Any]:
+    keys = ("score", "epoch", "iter", "weights", "ema", "optimizer", "scores", "class_ap")
+    return dict.fromkeys(keys) | {"weights": weights, **known}
+
+
+def _score_entries(scores: Scores) -> dict[str, Any]:
+    values = {name: v if math.isfinite(v) else None for name, v in scores.values.items()}
+    return {"score": values.get(scores.metric or ""), "scores": values, "class_ap": scores.by_class}

@@ -1,8 +1,10 @@
 """Decide how a run begins: afresh, from a checkpoint, or not at all."""
 
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from odet.config.extras import extras_of
 from odet.config.sections import Section, flatten
 from odet.config.settings import differences, experiment_settings, resume_source
 from odet.engine.checkpoints import Checkpoint
@@ -62,7 +64,7 @@ def decide_start(folder: RunFolder, root: Section, *, overwrite: bool) -> Start:
     require_room(folder, root, overwrite=overwrite)
     named = resume_source(root)
     if (root.get("auto_resume") or on_odps()) and folder.checkpoints():
-        own = _from_newest(folder)
+        own = _from_newest(folder, extras_of(root).max_iters)
         # A restarted job repeats its --resume-from, but has come further since.
         if not named or (own.checkpoint and own.checkpoint.state.get("started_from") == named):
             return own
@@ -79,9 +81,11 @@ def decide_start(folder: RunFolder, root: Section, *, overwrite: bool) -> Start:
     return Start(checkpoint=saved)
 
 
-def _from_newest(folder: RunFolder) -> Start:
+def _from_newest(folder: RunFolder, max_iters: int | None) -> Start:
     newest, damaged = folder.newest_checkpoint()
     result, is_finished = folder.result(), folder.is_finished()
+    if result.get("stop_reason") == "max_iters":  # A higher limit, or none, lets it go on.
+        is_finished = is_finished and result["progress"]["iter"] >= (max_iters or math.inf)
     # A kill during the very first save leaves a short file, which the result never listed.
     had_none = bool(result) and not result.get("models")
     if not (newest or had_none or is_finished):

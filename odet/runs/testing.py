@@ -24,10 +24,11 @@ from odet.config.sections import Section
 from odet.debug.effects import apply_flags
 from odet.engine.checkpoints import Checkpoint, load_all_weights
 from odet.engine.datasets import build_scored_split, label_names
-from odet.engine.evaluation import numeric_scores, scoring_options
+from odet.engine.evaluation import scoring_options
 from odet.engine.inference import predict
 from odet.engine.loader import build_loader
 from odet.engine.model import OnDevice, build_model
+from odet.engine.scores import numeric_scores
 from odet.findings import UsageError
 from odet.reporting.bars import counting
 from odet.reporting.log import logging_to

@@ -2,6 +2,8 @@
 
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 
@@ -12,6 +14,7 @@ from odet.checks.config import check_savable, require_trainable
 from odet.checks.crashes import diagnose
 from odet.checks.data.configured import check_configured
 from odet.checks.datasets import require_data, require_usable
+from odet.checks.model.weights import check_initial_weights
 from odet.checks.resumed import check_resumed
 from odet.checks.settings import check_schedule, check_settings
 from odet.checks.space import check_run_space, check_space
@@ -20,10 +23,12 @@ from odet.cluster.launchers import world_size
 from odet.cluster.odps import check_on_bucket, on_bucket
 from odet.cluster.ranks import from_main, if_stuck, is_main, meet
 from odet.cluster.signals import Preempted, sigterm
+from odet.config.extras import extras_of
 from odet.config.load import Loaded
 from odet.config.outputs import CheckpointFiles, output_folders
 from odet.config.sections import Section
 from odet.config.settings import DEBUG_FOLDER, scale_learning_rate
+from odet.data.selection import forget_folders
 from odet.debug.confine import confine_outputs
 from odet.debug.effects import DATA_CUTTING_FLAGS, apply_flags
 from odet.engine.build import build_runner
@@ -32,19 +37,20 @@ from odet.engine.preemption import InterimSaves
 from odet.engine.runner import CHECKPOINT_PRIORITY, Runner
 from odet.engine.seeding import draw_seed
 from odet.engine.state import least_checkpoint_size
-from odet.findings import Finding, UsageError
+from odet.findings import Finding, OdetError, UsageError
 from odet.flags import flags_on, on_odps
 from odet.reporting.bars import progress_bars
 from odet.reporting.log import logging_to
 from odet.reporting.progress import ProgressHook
 from odet.reporting.terminal import say
+from odet.runs.ending import FINAL_FILE, BestAtEnd
 from odet.runs.files import write_text
 from odet.runs.folder import RunFolder, find_checkpoint, workspace_for
 from odet.runs.gate import Gate
 from odet.runs.mirror import BACKLOG
 from odet.runs.options import Options
 from odet.runs.publishing import PublishHook
-from odet.runs.result import LABELS_FILE, ResultHook
+from odet.runs.result import LABELS_FILE, ResultHook, record_early_failure
 from odet.runs.session import ending_together, real_session, timestamp
 from odet.runs.start import Start, compare_experiments, decide_start, explain_finished
 
@@ -93,11 +99,14 @@ def _train_in(
             return None
         stamp = timestamp()
     with logging_to(folder.local / f"{stamp}.log", cfg.get("log_level", "INFO")):
-        with sigterm.raising():
+        with sigterm.raising(), _recording_failure(folder, cfg, name, start):
             if not (goes_on or cfg.get("no_data_checks")):
                 gate.report(from_main(lambda: _check_annotations(cfg)))
             runner = _build(folder, cfg, device, start)
-        gate.report(check_schedule(gate.as_written, len(runner.train_loader)), may_stop=not goes_on)
+            if start.checkpoint is None and cfg.get("load_from"):
+                gate.report(check_initial_weights(Section.of(cfg), runner.model.module))
+            steps = len(runner.train_loader)
+            gate.report(check_schedule(gate.as_written, steps), may_stop=not goes_on)
         runner.timestamp = stamp
         if is_main():
             gate.report(_check_space(folder, cfg, runner))
@@ -105,6 +114,18 @@ def _train_in(
         meet()
         del start  # Its checkpoint may be gigabytes.
         return _run(runner, cfg, name, folder)
+
+
+@contextmanager
+def _recording_failure(folder: RunFolder, cfg: Config, name: str, start: Start) -> Iterator[None]:
+    """Tell whoever follows the run, unless the result file is another run's."""
+    try:
+        yield
+    except Exception as error:
+        is_another = isinstance(error, OdetError) and error.finding.code == "run-changed"
+        if is_main() and not is_another and (start.is_automatic or not folder.checkpoints()):
+            record_early_failure(folder.local, name, error, _cause(error, cfg))
+        raise
 
 
 def _check_config(loaded: Loaded, options: Options) -> Gate:
@@ -144,6 +165,7 @@ def _settle_seed(cfg: Config, start: Start) -> None:
 
 def _build(folder: RunFolder, cfg: Config, device: torch.device, start: Start) -> Runner:
     data = build_datasets(cfg)
+    forget_folders()
     require_usable(data)
     runner = build_runner(cfg, data, device, folder.workspace.twin)
     if start.checkpoint is not None:
@@ -151,7 +173,8 @@ def _build(folder: RunFolder, cfg: Config, device: torch.device, start: Start) -
         compare_experiments(start.checkpoint, runner.settings, must_match=start.is_automatic)
         runner.resume_opened(start.checkpoint)
     elif cfg.get("load_from"):
-        runner.load_checkpoint(find_checkpoint(cfg.load_from))
+        cfg.load_from = find_checkpoint(cfg.load_from)
+        runner.load_checkpoint(cfg.load_from)
     return runner
 
 
@@ -187,6 +210,9 @@ def _run(runner: Runner, cfg: Config, name: str, folder: RunFolder) -> str:
         write_text(config_file, runner.meta["config"])
         write_text(folder.local / LABELS_FILE, "".join(f"{n} {label}\n" for n, label in labels))
         runner.register_hook(result, CHECKPOINT_PRIORITY)
+    loads_best = extras_of(Section.of(cfg)).load_best_model_at_end and not cfg.get("no_validate")
+    if loads_best:
+        runner.register_hook(BestAtEnd(), "HIGHEST")
     interim = InterimSaves(cfg.get("checkpoint_minutes"), folder.checkpoint_files.names)
     runner.register_hook(interim, "LOWEST")
     runner.register_hook(PublishHook(folder.workspace, result), "LOWEST")
@@ -210,9 +236,11 @@ def _run(runner: Runner, cfg: Config, name: str, folder: RunFolder) -> str:
             say(f"A resumed run will go on from {folder.path / result.newest['weights']}.")
         raise
     if is_main():
-        result.finish(runner)
+        folder.workspace.publish(wait=True)  # The result lists only what has arrived.
+        result.finish(runner, folder.local / FINAL_FILE if loads_best else None)
     best = f" Best: {result.best['weights']}, {result.best['score']:.4f}." if result.best else ""
-    return f"Finished in {timedelta(seconds=round(time.monotonic() - started))}.{best}"
+    early = f", by {runner.stop_reason} after step {runner.iter:,}" if runner.stop_reason else ""
+    return f"Finished in {timedelta(seconds=round(time.monotonic() - started))}{early}.{best}"
 
 
 def _cause(error: BaseException, cfg: Config) -> str:

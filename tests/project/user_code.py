@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 import todd
-from mmcv.runner import HOOKS, RUNNERS, EpochBasedRunner, Hook
+from mmcv.runner import HOOKS, RUNNERS, CheckpointHook, EpochBasedRunner, Hook
 from mmdet.datasets import DATASETS, PIPELINES, CocoDataset
 from mmdet.models import NECKS
 from mmdet.models.necks import FPN
@@ -64,6 +64,11 @@ class Remembering(Forgetful):
 
     def load_state_dict(self, state):
         self.epochs_seen = state["epochs_seen"]
+
+
+@HOOKS.register_module()
+class OwnSaves(CheckpointHook):
+    pass
 
 
 @RUNNERS.register_module()

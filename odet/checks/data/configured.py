@@ -15,6 +15,7 @@ from odet.checks.data.report import DataReport
 from odet.checks.data.subject import BUILT, Subject, Use
 from odet.checks.data.suite import Opening, check_splits
 from odet.compat.stack import collector_paused
+from odet.components.folder_dataset import FolderDataset, read_split
 from odet.config import splits
 from odet.config.components import component_class, is_kind
 from odet.config.sections import Section, plain
@@ -76,7 +77,13 @@ def _subject(
     classes = cls.get_classes(source.get("classes")) or ()
     file = Path(source.get("data_root", ""), source.get("ann_file", ""))
     split = Split(name, role, _format(cls, source, classes), str(file), Annotations([], []))
-    if split.format == BUILT:
+    if cls is FolderDataset:
+        pictures = source.get("img_prefix") and Path(
+            source.get("data_root", ""), source.get("img_prefix")
+        )
+        found = read_split(str(file), pictures, source.get("folder_split"), classes)
+        split = replace(found, name=name, role=role)
+    elif split.format == BUILT:
         dataset = build_source(source, test_mode=role != "train")
         if (annotations := read_built(dataset, splits.transforms(root, role))) is None:
             untested.append(f"the files of {source.key}: {cls.__name__} keeps them its own way")
@@ -133,6 +140,7 @@ def _use(root: Section, source: Section, cls: type, split: Split, classes: tuple
     is_scored = not root.get("no_validate") and _inherits(cls, CocoDataset, ["evaluate"])
     return Use(
         key=source.key,
+        is_folder=cls is FolderDataset,
         classes=classes or None,
         masks=None if split.format == BUILT else _masks(root, own, split.role),
         drops_empty_pictures=source.get("filter_empty_gt", True),

@@ -72,6 +72,7 @@ def check_presence(subject: Subject) -> list[Problem]:
     cases = _Cases(subject)
     missing = [index for index, picture in enumerate(subject.pictures) if picture.file is None]
     setting = f"{subject.use.key}.img_prefix" if subject.has_config else "--images"
+    setting = "a recipe's image_dir" if subject.use.is_folder else setting
     remedy = f"Say where they are with {setting}."
     kind = replace(_MISSING, remedy=remedy) if len(missing) == len(subject.pictures) else _MISSING
     for index in missing:

@@ -37,6 +37,8 @@ class Use:
     opens_pictures: bool = True
     """False where a loader of the user's own may read them in any way."""
     turns_pictures: bool = True
+    is_folder: bool = False
+    """Whether a `FolderDataset` reads it, which treats every format as COCO's is treated."""
 
 
 class Subject:
@@ -65,7 +67,7 @@ class Subject:
     @property
     def drops_bad_boxes(self) -> bool:
         """`CocoDataset` does, which reads all that `odet convert` writes. `XMLDataset` does not."""
-        return self.split.format not in ("VOC", BUILT)
+        return self.use.is_folder or self.split.format not in ("VOC", BUILT)
 
     @cached_property
     def class_counts(self) -> dict[str, int]:
@@ -134,6 +136,8 @@ class Subject:
             reasons["outside their picture"] = self.is_judged & (self.share_inside == 0)
             reasons["marked as a crowd"] = _column(self._each("crowd"), bool)
             reasons["marked to be ignored"] = _column(self._each("ignored"), bool)
+            if self.use.is_folder:
+                reasons["marked as difficult"] = _column(self._each("difficult"), bool)
         else:
             reasons["marked as difficult"] = _column(self._each("difficult"), bool)
             if least := self.use.least_box_side:

@@ -9,8 +9,9 @@ from mmdet.utils import get_root_logger
 from pycocotools import mask as mask_codec
 
 from odet.config.sections import Section
-from odet.engine.evaluation import Evaluation, numeric_scores
+from odet.engine.evaluation import Evaluation
 from odet.engine.quiet import prints_logged
+from odet.engine.scores import numeric_scores
 from odet.findings import Finding
 
 # Average precision or recall over all sizes of object.

@@ -20,7 +20,7 @@ def check_initial_weights(root: Section, model: nn.Module) -> Iterator[Finding]:
     if not root.get("load_from"):  # It would have replaced them.
         named = list(_pretrained(root, model))
     for key, name, module in named:
-        stored = _tensors(Checkpoint.read(name).content)
+        stored = _tensors((saved := Checkpoint.read(name)).content)
         marks = set(map(_mark, stored.values()))
         # Constants, such as a fresh norm layer's, would match anything.
         sizes = {n: p.numel() for n, p in module.named_parameters() if p.dim() > 1}
@@ -30,11 +30,16 @@ def check_initial_weights(root: Section, model: nn.Module) -> Iterator[Finding]:
             continue
         share = 1 - sum(sizes[n] for n in absent) / sum(sizes.values())
         layers = (n.removesuffix(".weight") for n in absent)
+        then, now = len(saved.meta.get("CLASSES") or ()), len(getattr(module, "CLASSES", ()))
+        is_for_others = 0 not in (then, now) and then != now
         yield Finding(
             "partial-weights",
             "warning" if share < _POOR_SHARE or _lacks_backbone(absent, sizes) else "note",
             key,
-            f"{name} fills {share:.1%} of the weights, rounded. It leaves out {some_of(layers)}.",
+            f"{name} fills {share:.1%} of the weights, rounded. It leaves out {some_of(layers)}."
+            + (
+                f"\nIts heads have {then} classes, not {now}, so they start afresh." * is_for_others
+            ),
             _remedy(stored, {n: own[n] for n in absent}, is_poor=share < _POOR_SHARE),
         )
 
@@ -84,7 +89,9 @@ def _remedy(
             if name.endswith(f".{own}"):
                 prefixes[f"have the prefix {name.removesuffix(own)!r}; give it as `prefix`"] += 1
             elif own.endswith(f".{name}"):
-                prefixes[f"are those of {own.removesuffix(f'.{name}')}; use its init_cfg"] += 1
+                part = own.removesuffix(f".{name}")
+                in_recipe = ", or a recipe's pretrained_backbone" * (part == "backbone")
+                prefixes[f"are those of {part}; use its init_cfg{in_recipe}"] += 1
     if prefixes.total() > len(absent) / 4:
         return f"The file's names {prefixes.most_common(1)[0][0]}."
     return f"Name weights of this model. The file begins with {some_of(stored, 2)}."

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 
+from odet.checks.settings.names import unread
 from odet.checks.settings.timeline import Timeline, span
+from odet.config.extras import NEED_VALIDATION, SECTION, extras_of
 from odet.config.sections import Section
 from odet.findings import Finding, Severity
 
@@ -15,6 +17,10 @@ def check_intervals(root: Section, steps_per_epoch: int | None) -> Iterator[Find
     timeline = Timeline.of(root, steps_per_epoch)
     if not root.get("no_validate"):
         yield from _check_evaluation(root, timeline)
+    else:
+        for name in (name for name in NEED_VALIDATION if getattr(extras_of(root), name)):
+            message = "It needs evaluations, and no_validate switches them off."
+            yield unread(f"{SECTION}.{name}", "Leave out one of the two.", message)
     for hook in root.sections("checkpoint_config"):
         yield from _check_saving(root, hook, timeline)
     for log in root.sections("log_config"):

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from odet.config.extras import Extras
 from odet.config.sections import Section, is_within, lookup
 from odet.findings import Finding, near_names
 
@@ -15,11 +16,12 @@ TOP_LEVEL = (
     *("opencv_num_threads", "mp_start_method"),
     # odet's own.
     *("diff_seed", "deterministic", "no_validate", "no_data_checks", "checkpoint_minutes"),
-    *("debug_config", "ignore_findings"),
+    *("debug_config", "ignore_findings", "odet_config"),
 )
 
 # What other frameworks and MMDetection 3 call a setting, and settings that a config may lack.
 _MEANT = {
+    "runner.max_iters": ("max_iters",),
     "runner.max_epochs": ("epochs", "num_epochs", "n_epochs", "max_epochs"),
     "data.samples_per_gpu": ("batch_size", "batch", "samples_per_gpu"),
     "data.workers_per_gpu": ("num_workers", "workers", "workers_per_gpu"),
@@ -37,6 +39,7 @@ _MEANT = {
     "evaluation.interval": ("val_interval", "eval_interval"),
     "evaluation.save_best": ("save_best",),
     "checkpoint_config.max_keep_ckpts": ("max_keep_ckpts",),
+    **{f"odet_config.{name}": (name,) for name in Extras.__struct_fields__},
     "custom_hooks": ("hooks", "default_hooks"),
     "load_from": ("pretrained", "weights", "checkpoint"),
     "resume_from": ("resume",),

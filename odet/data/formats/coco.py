@@ -264,6 +264,11 @@ def geometry(instance: Instance) -> Record:
 
 
 def write_coco(annotations: Annotations, file: Path) -> None:
+    # In ASCII, which stock MMDetection reads in any locale.
+    file.write_text(json.dumps(coco_document(annotations)), encoding="ascii")
+
+
+def coco_document(annotations: Annotations) -> Record:
     """Ids start at 1, because COCO scoring takes a match with id 0 for no match."""
     category_ids = {name: number for number, name in enumerate(annotations.classes, 1)}
     images: list[Record] = []
@@ -276,8 +281,7 @@ def write_coco(annotations: Annotations, file: Path) -> None:
             records.append(_record(instance, {"id": len(records) + 1, **ids}))
     categories = _categories(category_ids, annotations.document.get("categories") or ())
     lists = {"images": images, "annotations": records, "categories": categories}
-    # In ASCII, which stock MMDetection reads in any locale.
-    file.write_text(json.dumps({"info": {}, **annotations.document, **lists}), encoding="ascii")
+    return {"info": {}, **annotations.document, **lists}
 
 
 def _record(instance: Instance, ids: Record) -> Record:

@@ -63,6 +63,15 @@ class Plan:
         kept = dict.fromkeys(steps, Need.NAMED)
         return replace(self, steps=kept, real=frozenset(real) | self.thorough, notable=frozenset())
 
+    def until(self, max_iters: int | None) -> Self:
+        """For a run that stops there, before its schedule does."""
+        if max_iters is None or max_iters >= self.schedule.total_steps:
+            return self
+        steps = {step: need for step, need in self.steps.items() if step < max_iters}
+        first, _ = self.schedule.bounds((max_iters - 1) // self.schedule.steps_per_epoch)
+        steps |= dict.fromkeys((first, max_iters - 1), Need.NAMED)
+        return replace(self, steps=steps, real=self.real | {max_iters - 1})
+
 
 def whole_plan(
     schedule: Schedule, budget: int, of_hooks: Iterable[float], of_model: Iterable[float]

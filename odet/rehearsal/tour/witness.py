@@ -6,6 +6,7 @@ from typing import Any
 
 from odet.cluster.ranks import from_main
 from odet.engine.hooks import EngineHook
+from odet.engine.scores import Scores
 from odet.engine.state import all_groups
 from odet.rehearsal.detections import plant_detections
 from odet.rehearsal.stages import StageClock
@@ -46,7 +47,7 @@ class Witness(EngineHook):
         plant_detections(dataset, results)
         self.result = results[0]
 
-    def after_evaluation(self, runner: Any, scores: dict[str, float]) -> None:
+    def after_evaluation(self, runner: Any, scores: Scores) -> None:
         self._clock.enter("train")
 
     def before_save(self, runner: Any, path: Path, with_optimizer: bool, is_best: bool) -> None:

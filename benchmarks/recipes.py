@@ -1,0 +1,68 @@
+"""Compile a three-class recipe for one config of each family, and compute its loss on such data."""
+
+import tempfile
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import torch
+from zoo import representatives
+
+from odet import OdetError, TrainingConfig, load_config, setup
+from odet.config.zoo import zoo_entries
+from odet.data.formats.coco import write_coco
+from odet.data.standins.drawing import draw_standins
+
+CLASSES = ("cat", "dog", "owl")
+
+
+def class_counts(model: Any) -> set[int]:
+    """Of every built part, but those that only tell objects from background."""
+    parts = (part for name, part in model.named_modules() if name and "rpn_head" not in name)
+    heads = (part for part in parts if not getattr(part, "class_agnostic", False))
+    return {head.num_classes for head in heads if getattr(head, "num_classes", 0)}
+
+
+def outcome(config: str, folder: Path) -> str:
+    from mmcv.parallel import collate
+    from mmdet.datasets import build_dataset
+
+    from odet.compat.norms import unsynchronise
+    from odet.config.sections import Section
+    from odet.engine.model import OnDevice, bare_detector
+    from odet.rehearsal.shrink import shrink_pictures
+
+    try:
+        cfg = load_config(TrainingConfig(model=config, dataset_dir=str(folder), epoch_num=2))
+    except OdetError as error:
+        return f"refused: {error.finding.message}"
+    root = Section.of(cfg)
+    shrink_pictures(root, 256)
+    unsynchronise()
+    for part in root.sections("model"):
+        part.drop("teacher_ckpt")
+    model, data = OnDevice(bare_detector(cfg), torch.device("cpu")), build_dataset(cfg.data.train)
+    with torch.no_grad():
+        model.train().train_step(collate([data[0], data[1]], 2), None)
+    counts = class_counts(model.module)
+    return "right" if counts <= {len(CLASSES)} else f"wrong: {counts}"
+
+
+def main() -> None:
+    setup()
+    first, outcomes = representatives(), Counter[str]()
+    entries = sorted(zoo_entries(), key=lambda entry: entry.name not in first)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        write_coco(draw_standins(folder / "images", CLASSES, 5, 0), folder / "train.json")
+        for family in sorted({entry.family for entry in entries}):
+            for config in (entry.name for entry in entries if entry.family == family):
+                if not (found := outcome(config, folder)).startswith("refused"):
+                    break
+            outcomes[found] += 1
+            print(config, found, flush=True)
+    print(*(f"{count}: {found}" for found, count in outcomes.items()), sep="\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,8 @@
+# The BCCD blood smears, https://github.com/Shenggan/BCCD_Dataset. Or pass -o dataset_dir=FOLDER.
+model: atss_r18.py
+data:
+  dataset_dir: data/bccd
+train:
+  epoch_num: 7
+metrics:
+  metric: mAP

@@ -1,0 +1,58 @@
+"""`odet_config`: what a config may ask of a run beyond MMDetection's own settings."""
+
+import re
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from odet.config.sections import Section, plain
+from odet.findings import OdetError, did_you_mean
+
+SECTION = "odet_config"
+
+Count = Annotated[int, Meta(ge=1)]
+NonNegative = Annotated[float, Meta(ge=0)]
+Decay = Annotated[float, Meta(ge=0, lt=1)]
+
+
+class EarlyStopping(Struct, frozen=True, forbid_unknown_fields=True):
+    monitor: str | None = None
+    """None for the score that ranks checkpoints."""
+    patience: Count = 4
+    mode: Literal["max", "min"] | None = None
+    min_delta: NonNegative = 0
+
+
+class Extras(Struct, frozen=True, forbid_unknown_fields=True):
+    max_iters: Count | None = None
+    val_loss: bool = False
+    early_stopping: EarlyStopping | None = None
+    load_best_model_at_end: bool = False
+    freeze_bn: bool = False
+    ema_decay: Decay = 0
+    dataloader_drop_last: bool = False
+
+
+SHAPING = ("freeze_bn", "ema_decay", "dataloader_drop_last")
+"""Those that change what a step does, so that a resumed run must agree on them."""
+
+NEED_VALIDATION = ("val_loss", "early_stopping", "load_best_model_at_end")
+
+
+def extras_of(root: Section) -> Extras:
+    try:
+        return msgspec.convert(plain(root.get(SECTION, {})), Extras)
+    except msgspec.ValidationError as error:
+        fault, _, place = str(error).partition(" - at `$")
+        key = SECTION + place.removesuffix("`")
+        remedy = "docs/training.md lists the settings."
+        if unknown := re.search(r"unknown field `(.*)`", fault):
+            names = (EarlyStopping if place else Extras).__struct_fields__
+            key, fault = f"{key}.{unknown[1]}", "There is no such setting"
+            remedy = did_you_mean(unknown[1], names, f"Choose from {', '.join(names)}.")
+        raise OdetError(f"{fault}.", code="bad-config", where=key, remedy=remedy) from None
+
+
+def set_extra(root: Section, name: str, value: object) -> None:
+    root.ensure(SECTION).set(name, value)

@@ -1,0 +1,48 @@
+"""What a recipe says of how to run it. A flag or an argument beats that."""
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from odet.cluster.launchers import cluster_sign, world_size
+from odet.config.recipes.recipe import Recipe, is_recipe
+from odet.findings import OdetError
+from odet.flags import on_odps
+from odet.runs.options import Options
+
+
+def with_wishes(options: Options, source: Any, *, rehearses: bool = False) -> Options:
+    with suppress(OdetError):  # Loading it will report the fault, in its place.
+        if is_recipe(source):
+            return _granted(options, Recipe.of(source, options.overrides), rehearses=rehearses)
+    return options
+
+
+def _granted(options: Options, recipe: Recipe, *, rehearses: bool) -> Options:
+    settings = recipe.settings
+    resumes = settings.resume_from or options.overrides.get("auto_resume") or on_odps()
+    if settings.overwrite_output_dir and not resumes:
+        options = replace(options, overwrite=True)
+    if settings.device_str is None or options.device is not None:
+        return options
+    kind, indices = _parse(settings.device_str)
+    if rehearses and len(indices) > 1 and world_size() == 1:
+        options = replace(options, world_size=options.world_size or len(indices))
+        indices = indices[:1]
+    if kind != "cpu" and not _is_here(kind):  # The same file must serve on a laptop.
+        return options
+    if cluster_sign() and len(indices) != world_size():  # The platform has chosen.
+        indices = []
+    return replace(options, device=f"{kind}:{','.join(indices)}" if indices else kind)
+
+
+def _parse(device: str) -> tuple[str, list[str]]:
+    text = device.replace(" ", "").replace("gpu", "cuda")
+    kind, _, indices = (f"cuda:{text}" if text[0].isdecimal() else text).partition(":")
+    return kind, indices.split(",") if indices else []
+
+
+def _is_here(kind: str) -> bool:
+    import torch
+
+    return hasattr(torch, kind) and getattr(torch, kind).is_available()
