@@ -1,5 +1,6 @@
 """Compile a three-class recipe for one config of each family, and compute its loss on such data."""
 
+import sys
 import tempfile
 from collections import Counter
 from pathlib import Path
@@ -29,33 +30,36 @@ def outcome(config: str, folder: Path) -> str:
 
     from odet.compat.norms import unsynchronise
     from odet.config.sections import Section
-    from odet.engine.model import OnDevice, bare_detector
+    from odet.engine.model import OnDevice, build_model
     from odet.rehearsal.shrink import shrink_pictures
 
+    recipe = TrainingConfig(model=config, dataset_dir=str(folder), pretrained_backbone=False)
     try:
-        cfg = load_config(TrainingConfig(model=config, dataset_dir=str(folder), epoch_num=2))
+        cfg = load_config(recipe)
     except OdetError as error:
         return f"refused: {error.finding.message}"
     root = Section.of(cfg)
     shrink_pictures(root, 256)
     unsynchronise()
     for part in root.sections("model"):
-        part.drop("teacher_ckpt")
-    model, data = OnDevice(bare_detector(cfg), torch.device("cpu")), build_dataset(cfg.data.train)
+        part.set("teacher_ckpt", None)
+    model = OnDevice(build_model(cfg, for_training=True), torch.device("cpu"))
+    data = build_dataset(cfg.data.train)
     with torch.no_grad():
         model.train().train_step(collate([data[0], data[1]], 2), None)
     counts = class_counts(model.module)
     return "right" if counts <= {len(CLASSES)} else f"wrong: {counts}"
 
 
-def main() -> None:
+def main(start: str = "") -> None:
+    """`start` is the family to go on from."""
     setup()
     first, outcomes = representatives(), Counter[str]()
     entries = sorted(zoo_entries(), key=lambda entry: entry.name not in first)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         write_coco(draw_standins(folder / "images", CLASSES, 5, 0), folder / "train.json")
-        for family in sorted({entry.family for entry in entries}):
+        for family in sorted({entry.family for entry in entries if entry.family >= start}):
             for config in (entry.name for entry in entries if entry.family == family):
                 if not (found := outcome(config, folder)).startswith("refused"):
                     break
@@ -65,4 +69,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

@@ -3,7 +3,7 @@
 The names in `__all__` are the whole public Python interface. Importing them loads no torch.
 """
 
-from odet.api import debug_init, load_config, rehearse, train
+from odet.api import debug_init, load_config, predict, rehearse, train
 from odet.cluster.odps import odps_init
 from odet.compat import setup
 from odet.config.recipes.settings import TrainingConfig
@@ -20,6 +20,7 @@ __all__ = [
     "debug_init",
     "load_config",
     "odps_init",
+    "predict",
     "rehearse",
     "setup",
     "train",

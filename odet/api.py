@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +14,8 @@ from odet.rehearsal.entry import run_rehearsal
 from odet.rehearsal.report import Report
 from odet.runs.entry import start_training
 from odet.runs.options import Options
+from odet.runs.predictions import BATCH_SIZE, Predictions, Request
+from odet.runs.using import start_prediction
 
 if TYPE_CHECKING:
     from mmcv import Config
@@ -96,3 +98,34 @@ def train(
         trust_checkpoint=trust_checkpoint,
     )
     return start_training(config, options)
+
+
+def predict(
+    run: ConfigSource,
+    pictures: AnyPath | Sequence[AnyPath],
+    *,
+    weights: AnyPath | None = None,
+    out: AnyPath | None = None,
+    threshold: float | None = None,
+    batch_size: int = BATCH_SIZE,
+    draw: bool = True,
+    ids_from: AnyPath | None = None,
+    device: str | None = None,
+    trust_checkpoint: bool = False,
+) -> Predictions:
+    """Detect objects in pictures or folders, and write them as COCO JSON and drawn pictures.
+
+    `run` is a run folder, or a config with `weights`. An unreadable picture is listed in what is
+    returned, not raised.
+    """
+    places = [pictures] if isinstance(pictures, str | os.PathLike) else pictures
+    request = Request(
+        pictures=list(map(Path, places)),
+        out=Path(out) if out else None,
+        threshold=threshold,
+        batch_size=batch_size,
+        draw=draw,
+        ids_from=Path(ids_from) if ids_from else None,
+    )
+    options = Options(device=device, trust_checkpoint=trust_checkpoint)
+    return start_prediction(run, os.fspath(weights) if weights else None, request, options)

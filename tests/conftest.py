@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import shutil
@@ -60,6 +61,15 @@ def template(tmp_path_factory):
         annotations = draw_standins(data / "voc" / "JPEGImages", CLASSES, count, seed)
         write_voc(annotations, data / "voc" / "Annotations", data / "voc" / f"{split}.txt")
     return folder
+
+
+@pytest.fixture(scope="session")
+def learnt(template, tmp_path_factory):
+    """The folder of a run that detects something. Copy it to change it."""
+    folder = shutil.copytree(template, tmp_path_factory.mktemp("learnt"), dirs_exist_ok=True)
+    with contextlib.chdir(folder), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "path", list(sys.path))
+        return folder / odet.train("learner.py", device="cpu")
 
 
 @pytest.fixture(autouse=True)

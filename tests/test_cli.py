@@ -12,8 +12,9 @@ from odet.compat.config_files import zoo_folder
 OUR_FLAGS = {
     "train": "-o --debug --device --no-data-checks --nproc --odps --overwrite --pdb --strict "
     "--trust-checkpoint --world-size --overfit --max-iters",
-    "test": "-o --device --nproc --odps --pdb --trust-checkpoint",
+    "test": "-o -w --weights --device --nproc --odps --pdb --trust-checkpoint",
 }
+OF_A_TRAINED_MODEL = "-o --cfg-options --pdb --trust-checkpoint -w --weights"
 
 
 def listed_flags(cli, command):
@@ -35,6 +36,12 @@ def test_the_flags_are_mmdetections_and_these_few(cli, command):
     [
         ("check", "-o --cfg-options --images --out --strict"),
         ("configs", "-o --cfg-options --diff --recipe --show"),
+        ("export", f"{OF_A_TRAINED_MODEL} --format --out --pictures"),
+        (
+            "predict",
+            f"{OF_A_TRAINED_MODEL} --batch-size --device --ids-from --no-draw --out --threshold",
+        ),
+        ("report", "--out"),
         ("convert", "--images --link --seed --skip-errors --split"),
     ],
 )
@@ -45,7 +52,7 @@ def test_the_flags_of_our_own_commands(cli, command, flags):
 def test_the_public_names():
     assert set(odet.__all__) == {
         *("Debug", "DebugMode", "debug_init", "odps_init", "load_config", "rehearse", "train"),
-        *("setup", "OdetError", "TrainingConfig", "__version__"),
+        *("predict", "setup", "OdetError", "TrainingConfig", "__version__"),
     }
 
 

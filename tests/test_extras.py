@@ -79,13 +79,17 @@ def test_a_wrong_setting_is_refused(train, override, said):
     assert said in train("-o", f"odet_config.{override}", status=1)
 
 
+def test_a_hook_without_a_type_is_named(train):
+    assert "custom_hooks.0" in train(config=variant("custom_hooks = [dict(interval=1)]"), status=1)
+
+
 def runner_of(config, **overrides):
     cfg = load_config(config, {"work_dir": "run", **overrides})
     return build_runner(cfg, build_datasets(cfg), torch.device("cpu"))
 
 
 def test_the_validation_loss_is_repeatable_and_leaves_training_alone(cli, train):
-    config = variant("odet_config = dict(val_loss=True)\nevaluation = dict(save_best='val_loss')")
+    config = variant("evaluation = dict(save_best='val_loss')")
     train(config=config)
     cli("train", "tiny.py", "--device", "cpu", "--work-dir", "plain", "--no-validate")
     assert same_weights("run/epoch_3.pth", "plain/epoch_3.pth")
@@ -118,7 +122,8 @@ def test_the_average_follows_its_formula():
 def test_tensorboard_on_a_bucket_shows_each_step_once_after_a_resume(job, bucket):
     config = variant(
         "log_config = dict(interval=1, hooks=[dict(type='TensorboardLoggerHook')])\n"
-        "custom_hooks = [dict(type='StopWhenAsked')]\nno_validate = True\nrunner = dict(max_epochs=2)"
+        "custom_hooks = [dict(type='StopWhenAsked')]\n"
+        "no_validate = True\nrunner = dict(max_epochs=2)"
     )
     os.environ["STOP_AT"] = "9"
     job(config, status=130)

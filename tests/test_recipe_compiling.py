@@ -112,7 +112,7 @@ def test_the_classes_reach_every_head(model):
         ("eval_strategy: steps", "Set eval_steps"),
         ("eval_strategy: no\neval_interval: 2", ":3: eval_interval"),
         ("val_split: val", "Set dataset_dir"),
-        ("data: data", ": train_split: Nothing says which"),
+        ("data: data", "add `train_split: "),
         ("data: data/voc\ntrain_split: trian", "Did you mean 'train'"),
         ("data: data/voc\nclasses: cat, Dog", ":3: classes: The data has no class 'Dog'"),
         ("data: data/train", ":2: dataset_dir: No COCO"),
@@ -199,7 +199,7 @@ def test_every_command_takes_a_recipe(cli, train, rehearse):
     assert findings["rate-for-batch"]["where"] == "recipe.yaml:4: lr (optimizer.lr)"
     train("-o", "lr=0.01", config=name)
     assert Path("run/label_dict.txt").read_text() == "0 cat\n1 dog\n2 owl\n"
-    assert read_json("run/train_result.json")["metric"] == "AP50"
+    assert read_json("run/train_result.json")["metric"] == "mAP"
     assert "optimizer = dict(type='SGD', lr=0.01" in Path("run/recipe.py").read_text()
     for config in (name, "run/recipe.py"):
         assert "AP50" in cli("test", config, "run/latest.pth").output

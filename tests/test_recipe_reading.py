@@ -36,7 +36,7 @@ def read(content):
         CLEAN.replace("0.0001", "'1E-4'").replace("10", "1e1") + "seed: None\n",
         CLEAN.replace("train", "Train").replace("epoch_num", "Epoch-Num"),
         "{model: tiny.py, epoch_num: 10, freeze_bn: on, lr: .0001}",
-        "model: tiny.py\ntrain.epoch_num: 10\nlearning:\n  <<: {freeze_bn: true}\n  lr: 1.e-4 # low",
+        "model: tiny.py\ntrain.epoch_num: 10\nlearning:\n  <<: {freeze_bn: true}\n  lr: 1.e-4 # lr",
     ],
     ids=range(11),
 )

@@ -106,6 +106,9 @@ def runner_of(**settings):
     return build_runner(cfg, build_datasets(cfg), torch.device("cpu"))
 
 
+PLAIN_WEIGHTS = []
+
+
 def weights_after_two_steps(**settings):
     runner = runner_of(max_iters=2, eval_strategy="no", **settings)
     runner.run_workflow()
@@ -128,13 +131,13 @@ def weights_after_two_steps(**settings):
     ],
     ids=str,
 )
-def test_the_setting_changes_the_weights(settings, plain_weights={}):  # noqa: B006 - computed once
-    if not plain_weights:
-        plain_weights["tiny"] = weights_after_two_steps()
-        assert torch.equal(weights_after_two_steps(), plain_weights["tiny"])
+def test_the_setting_changes_the_weights(settings):
+    if not PLAIN_WEIGHTS:
+        PLAIN_WEIGHTS.extend(weights_after_two_steps() for _ in range(2))
+    assert torch.equal(*PLAIN_WEIGHTS)
     changed = weights_after_two_steps(**settings)
     assert changed.isfinite().all()
-    assert not torch.equal(changed, plain_weights["tiny"])
+    assert not torch.equal(changed, PLAIN_WEIGHTS[0])
 
 
 def test_the_loaders_settings_and_frozen_norms():

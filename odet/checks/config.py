@@ -48,6 +48,12 @@ def require_trainable(root: Section, splits: Sequence[str]) -> None:
             where="checkpoint_minutes",
             remedy="Give a number above 0, or None.",
         )
+    for hook in root.sections("custom_hooks") + root.sections("log_config.hooks"):
+        if not hook.get("type"):
+            remedy = "Give it one. A list is replaced whole, so its entries inherit nothing."
+            raise OdetError(
+                "The hook has no `type`.", code="bad-config", where=hook.key, remedy=remedy
+            )
     for hook in saving_hooks(root):
         if "://" in str(hook.get("out_dir")):
             raise OdetError(

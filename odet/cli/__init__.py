@@ -7,7 +7,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from odet.cli import check, configs, convert, submit, test, train
+from odet.cli import check, configs, convert, export, predict, report, submit, test, train
 from odet.cluster.launchers import rank
 from odet.cluster.signals import Preempted
 from odet.findings import OdetError, RankFailedError
@@ -18,6 +18,9 @@ from odet.version import __version__
 _COMMANDS = {
     "train": train,
     "test": test,
+    "predict": predict,
+    "export": export,
+    "report": report,
     "check": check,
     "convert": convert,
     "submit": submit,
@@ -34,20 +37,26 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"odet {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, module in _COMMANDS.items():
-        module.add_arguments(
-            commands.add_parser(
-                name, help=module.SUMMARY, description=module.SUMMARY, allow_abbrev=False
-            )
+        own = commands.add_parser(
+            name, help=module.SUMMARY, description=module.SUMMARY, allow_abbrev=False
         )
+        module.add_arguments(own)
+        own.set_defaults(own_parser=own, command=name)
     return parser
+
+
+def _parse(words: list[str]) -> argparse.Namespace:
+    args, rest = build_parser().parse_known_args(words)
+    # In one pass, argparse misses an optional positional that comes after a flag.
+    return args.own_parser.parse_intermixed_args(words[1:]) if rest else args
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name must not crash a run in an ASCII locale.
         sys.stdout.reconfigure(errors="backslashreplace")
-    args = build_parser().parse_args(argv)
-    args.command_line = sys.argv[1:] if argv is None else list(argv)
+    args = _parse(words := sys.argv[1:] if argv is None else list(argv))
+    args.command_line = words
     args.is_rank = False  # Until `enter_job` finds that others may be waiting for this process.
     with environment_restored():
         try:

@@ -80,10 +80,33 @@ def add_override_arguments(parser: argparse.ArgumentParser, *old_spellings: str)
     )
 
 
-def add_config_arguments(parser: argparse.ArgumentParser, *old_spellings: str) -> None:
+def add_trained_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser, help="a run folder; or a config, with a checkpoint")
     parser.add_argument(
-        "config", help="an MMCV .py config, a .yaml recipe, or mmdet::FAMILY/FILE.py"
+        "-w",
+        "--weights",
+        metavar="FILE",
+        help="a file, a URL or hf://OWNER/REPOSITORY; default: the run's best checkpoint",
     )
+
+
+def add_checkpoint_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("checkpoint", nargs="?", help="the same as --weights")
+
+
+def weights(args: argparse.Namespace) -> str | None:
+    if args.weights and args.checkpoint:
+        message = f"{args.checkpoint} is given too."
+        raise UsageError(message, where=f"--weights {args.weights}", remedy="Name one checkpoint.")
+    return args.weights or args.checkpoint
+
+
+def add_config_arguments(
+    parser: argparse.ArgumentParser,
+    *old_spellings: str,
+    help: str = "an MMCV .py config, a .yaml recipe, or mmdet::FAMILY/FILE.py",
+) -> None:
+    parser.add_argument("config", help=help)
     add_override_arguments(parser, *old_spellings)
     parser.add_argument("--pdb", action="store_true", help="open the debugger at a crash")
     parser.add_argument(
@@ -129,7 +152,8 @@ def enter_job(args: argparse.Namespace) -> int | None:
     Returns how many ranks to start, if this process is to launch them rather than be one.
     """
     take_environment(args)
-    find_config_file(args.config)
+    if "weights" not in args:  # A run folder may be behind a link that ODPS has yet to make.
+        find_config_file(args.config)
     if args.local_rank is not None:
         os.environ.setdefault("LOCAL_RANK", str(args.local_rank))
     if follow_launcher():

@@ -5,16 +5,18 @@ from pathlib import Path
 
 from odet.cli import shared
 from odet.config.overrides import parse_assignments
-from odet.runs.entry import diagnosed, run_environment
+from odet.runs.entry import run_environment
 from odet.runs.options import Options
+from odet.runs.trained import Trained
+from odet.runs.using import opened
 from odet.runs.wishes import with_wishes
 
-SUMMARY = "Score a checkpoint on the config's test split."
+SUMMARY = "Score a trained model on its config's test split."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    shared.add_config_arguments(parser)
-    parser.add_argument("checkpoint", help="a file, a URL or hf://OWNER/REPOSITORY")
+    shared.add_trained_arguments(parser)
+    shared.add_checkpoint_argument(parser)
     parser.add_argument("--fuse-conv-bn", action="store_true", help="fold BN into convolutions")
 
     results = parser.add_argument_group("results (with none of these, the config's metric)")
@@ -51,6 +53,7 @@ def _pickle_file(text: str) -> Path:
 
 
 def run(args: argparse.Namespace) -> int:
+    weights = shared.weights(args)
     if count := shared.enter_job(args):
         return shared.launch(count, args)
     options = Options(
@@ -60,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
         trust_checkpoint=args.trust_checkpoint,
         pdb=args.pdb,
     )
-    with run_environment(), diagnosed(args.config, options) as loaded:
+    with run_environment(), opened(trained := Trained.of(args.config, weights), options) as loaded:
         from odet.runs.testing import Outputs, run_test  # Needs what loading imports.
 
         outputs = Outputs(
@@ -75,7 +78,7 @@ def run(args: argparse.Namespace) -> int:
         )
         run_test(
             loaded,
-            args.checkpoint,
+            trained.weights,
             with_wishes(options, args.config),
             outputs,
             fuse=args.fuse_conv_bn,

@@ -93,6 +93,10 @@ def _start_epoch(self: LrUpdaterHook, runner: Any) -> None:
 
 
 def _dump_log(self: TextLoggerHook, log_dict: dict[str, Any], runner: Any) -> None:
-    """The JSON log is reopened to append each record, which a bucket refuses."""
+    """The JSON log is reopened to append each record, which a bucket refuses.
+
+    A stock record does not say after which step of the run its scores were taken.
+    """
+    step = {"step": runner.progress.iter} if hasattr(runner, "is_mirrored") else {}
     if getattr(runner, "is_mirrored", False) or not on_odps():
-        _stock_dump_log(self, log_dict, runner)
+        _stock_dump_log(self, log_dict | step, runner)

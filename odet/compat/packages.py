@@ -6,7 +6,11 @@ from importlib.util import find_spec
 
 from packaging.requirements import Requirement
 
-_EXTRAS = {"zoo": "all that the zoo needs", "tensorboard": "it too"}
+_EXTRAS = {
+    "zoo": "all that the zoo needs",
+    "tensorboard": "it too",
+    "onnx": "all that export needs",
+}
 _IMPORTED_AS = {"scikit-learn": "sklearn"}
 _MISSPELT = {"citscapesscripts": "cityscapesscripts"}  # In one of MMDetection's messages.
 

@@ -14,6 +14,7 @@ SECTION = "odet_config"
 Count = Annotated[int, Meta(ge=1)]
 NonNegative = Annotated[float, Meta(ge=0)]
 Decay = Annotated[float, Meta(ge=0, lt=1)]
+ExportFormat = Literal["onnx", "weights"]
 
 
 class EarlyStopping(Struct, frozen=True, forbid_unknown_fields=True):
@@ -32,6 +33,7 @@ class Extras(Struct, frozen=True, forbid_unknown_fields=True):
     freeze_bn: bool = False
     ema_decay: Decay = 0
     dataloader_drop_last: bool = False
+    export: ExportFormat | None = None
 
 
 SHAPING = ("freeze_bn", "ema_decay", "dataloader_drop_last")
@@ -52,6 +54,13 @@ def extras_of(root: Section) -> Extras:
             key, fault = f"{key}.{unknown[1]}", "There is no such setting"
             remedy = did_you_mean(unknown[1], names, f"Choose from {', '.join(names)}.")
         raise OdetError(f"{fault}.", code="bad-config", where=key, remedy=remedy) from None
+
+
+def wants_val_loss(root: Section) -> bool:
+    """To watch it, or to rank by it, is to ask for it."""
+    extras = extras_of(root)
+    watched = extras.early_stopping and extras.early_stopping.monitor
+    return extras.val_loss or "val_loss" in (watched, root.get("evaluation", {}).get("save_best"))
 
 
 def set_extra(root: Section, name: str, value: object) -> None:

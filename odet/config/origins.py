@@ -146,7 +146,7 @@ class Origins:
             return finding
         if origin.setting:
             return replace(finding, where=f"{origin} ({key})")
-        if self.recipe and origin.file and not origin.is_users:
+        if self.recipe and origin.file and not origin.is_users and "." in key:
             finding = replace(finding, remedy=finding.remedy + self.recipe.hint(key))
         return replace(finding, where=f"{origin}: {key}" if origin.file else f"{origin} {key}")
 

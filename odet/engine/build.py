@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 from odet.cluster.ranks import meet
 from odet.config.components import component_class
 from odet.config.dump import config_text
-from odet.config.extras import extras_of
+from odet.config.extras import extras_of, wants_val_loss
 from odet.config.load import copy_config
 from odet.config.outputs import output_folders
 from odet.config.sections import Section
@@ -102,7 +102,7 @@ def _register_hooks(runner: Runner, cfg: Config, data: Datasets, run_folder: Pat
     if data.val is not None:
         evaluation = build_evaluation(cfg, build_loader(cfg, "val", data.val))
         runner.register_hook(evaluation, "LOW")
-        if extras.val_loss:
+        if wants_val_loss(Section.of(cfg)):
             evaluation.loss_loader = build_loader(cfg, "val_for_loss", data.val_for_loss)
         if extras.early_stopping:
             runner.register_hook(patience := Patience(extras.early_stopping, evaluation), "LOW")

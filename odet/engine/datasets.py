@@ -8,7 +8,7 @@ from mmcv import Config, ConfigDict
 from mmdet.datasets import build_dataset, replace_ImageToTensor
 
 from odet.config import splits
-from odet.config.extras import extras_of
+from odet.config.extras import wants_val_loss
 from odet.config.sections import Section, plain
 from odet.config.settings import loader_settings
 from odet.data.names import Role
@@ -34,7 +34,7 @@ def used_splits(cfg: Config) -> list[Role]:
 
 
 def build_datasets(cfg: Config) -> Datasets:
-    wants_loss = extras_of(Section.of(cfg)).val_loss and not cfg.get("no_validate")
+    wants_loss = wants_val_loss(Section.of(cfg)) and not cfg.get("no_validate")
     return Datasets(
         train=build_training_split(cfg),
         val=None if cfg.get("no_validate") else build_scored_split(cfg, "val"),

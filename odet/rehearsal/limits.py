@@ -22,6 +22,7 @@ def limits_of(root: Section, device: torch.device, options: Options) -> list[str
         "when early stopping ends the run": extras.early_stopping,
         "the schedule past max_iters": extras.max_iters,
         "loading the best model at the end": extras.load_best_model_at_end,
+        "the export at the end, beyond the kinds of the model's parts": extras.export,
         "evaluation: switched off": root.get("no_validate"),
         "the whole schedule: a rehearsal on one rank visits it": options.on_all_ranks,
         "whether the model can learn: --overfit tries it": not options.overfit,

@@ -10,7 +10,7 @@ from odet.config.settings import resume_holders, resume_source
 from odet.engine.checkpoints import Checkpoint
 from odet.findings import Finding, OdetError
 from odet.rehearsal.faults import Faults
-from odet.runs.folder import find_checkpoint
+from odet.runs.result_file import find_checkpoint
 
 _WEIGHTS_SETTINGS = ("checkpoint", "ckpt", "pretrained")
 

@@ -52,6 +52,7 @@ from odet.rehearsal.stages import StageClock
 from odet.rehearsal.tour.plan import Schedule
 from odet.reporting.bars import counting
 from odet.reporting.log import logging_to
+from odet.runs.exporting import require_exportable
 from odet.runs.options import Options
 from odet.runs.session import as_one_job, ending_together, process_settings
 from odet.runs.workspace import Workspace
@@ -172,6 +173,8 @@ class Performance:
         faults.note(
             check_parameter_settings(self._as_written, model, self._loaded.origins.is_users)
         )
+        with faults.tolerated():
+            require_exportable(self._as_written, model)
         # A model that steps its own optimizers makes its own backward passes.
         probing = real.probing(self._data, self._scale) if real and runner.optimizer_hook else None
         health = Health(runner, probing, faults, at_start=lambda: self._check_weights(model))

@@ -17,7 +17,7 @@ _TILE_ASPECT = 4 / 3  # As in figure.css.
 _REACH = 0.6  # How far a tile follows a box out of its picture, in lengths of the picture.
 _MARGIN = 0.08  # Room for the mark of a box at the edge.
 
-_Role = Literal["plain", "faulty", "context"]
+_Role = Literal["plain", "doubted", "faulty", "context"]
 
 
 class Area(NamedTuple):
@@ -64,13 +64,22 @@ class Figure:
     """Why this picture is shown."""
 
 
+def hue_of(rank: int) -> int:
+    """Steps of the golden angle keep the first few far apart."""
+    return round(215 + 137.5 * rank) % 360
+
+
 def hues_of(class_counts: Counter[str]) -> dict[str, int]:
-    """Steps of the golden angle keep the commonest classes far apart."""
-    ranked = enumerate(class_counts.most_common())
-    return {name: round(215 + 137.5 * rank) % 360 for rank, (name, _) in ranked}
+    return {name: hue_of(rank) for rank, (name, _) in enumerate(class_counts.most_common())}
 
 
-def draw(size: tuple[int, int], instances: Sequence[Instance], faulty: Instance | None) -> Drawing:
+def draw(
+    size: tuple[int, int],
+    instances: Sequence[Instance],
+    faulty: Instance | None,
+    *,
+    doubted: Sequence[Instance] = (),
+) -> Drawing:
     """`size` is the picture's, in the pixels that the instances are measured in."""
     if not all(size):
         return Drawing(Area(0, 0, 100, 100), [], ["Its size is unknown, so no box is drawn."])
@@ -79,7 +88,12 @@ def draw(size: tuple[int, int], instances: Sequence[Instance], faulty: Instance 
     featured = others if faulty is None else [faulty] * _has_place(faulty)
     tile = _Tile(size, list(map(_upright, featured)), 0 if faulty is None else _MARGIN)
     if faulty is None:
-        marks = [tile.mark(other, "plain", _MOST_POINTS // len(others)) for other in others]
+        marks = [
+            tile.mark(
+                other, "doubted" if other in doubted else "plain", _MOST_POINTS // len(others)
+            )
+            for other in others
+        ]
     else:
         marks = [tile.mark(other, "context", 0) for other in others[: _MOST_BOXES - 1]]
         marks += [tile.mark(instance, "faulty", _MOST_POINTS) for instance in featured]

@@ -9,6 +9,7 @@ from rich.progress import Progress
 
 from odet.engine.hooks import EngineHook
 from odet.engine.scores import Scores
+from odet.engine.validation_loss import VAL_LOSS
 from odet.reporting.terminal import say, scores_text
 
 
@@ -44,7 +45,9 @@ class ProgressHook(EngineHook):
 
     def after_evaluation(self, runner: Any, scores: Scores) -> None:
         self._bars.update(self._evaluating, visible=False, refresh=True)
-        say(f"{self._epoch(runner)}val  {scores_text(scores.values)}", "bold")
+        is_blind = [*scores.values] == [VAL_LOSS]
+        text = scores_text(scores.values) + "  no detections" * is_blind
+        say(f"{self._epoch(runner)}val  {text}", "bold")
 
     def _status(self, runner: Any) -> str:
         rate = next(iter(runner.optimizers.values())).param_groups[0]["lr"]

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from odet.cluster.mount import delivered
 from odet.findings import OdetError
 from odet.storage import written_whole
 
@@ -45,5 +46,12 @@ def write_text(path: Path, text: str) -> None:
         partial.write_text(text, encoding="utf-8", errors="backslashreplace", newline="\n")
 
 
-def write_json(path: Path, content: Any) -> None:
-    write_text(path, json.dumps(content, indent=2, ensure_ascii=False, default=str) + "\n")
+def write_json(path: Path, content: Any, indent: int | None = 2) -> None:
+    write_text(path, json.dumps(content, indent=indent, ensure_ascii=False, default=str) + "\n")
+
+
+@contextmanager
+def staged(path: Path) -> Iterator[Path]:
+    """Where to write one file that belongs at `path`, which may be on a bucket."""
+    with delivered(path.parent) as folder:
+        yield folder / path.name

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from odet.cluster.mount import is_bucket, make_writable_folder, retried
-from odet.cluster.odps import on_bucket
 from odet.cluster.ranks import is_main
 from odet.config.dump import HEADER
 from odet.config.outputs import CheckpointFiles
@@ -18,7 +17,7 @@ from odet.engine.replay import REPLAY_FOLDER
 from odet.findings import Finding, OdetError
 from odet.runs.files import claimed
 from odet.runs.mirror import mirrored
-from odet.runs.result import RESULT_FILE, amend_result, read_result
+from odet.runs.result_file import RESULT_FILE, amend_result, read_result
 from odet.runs.workspace import Workspace
 
 
@@ -32,15 +31,6 @@ def workspace_for(path: Path, checkpoints: CheckpointFiles) -> Iterator[Workspac
     else:
         with claimed(path) if is_main() else nullcontext():
             yield Workspace()
-
-
-def find_checkpoint(name: str) -> str:
-    """Where a checkpoint that the user names is. A bucket has no `latest.pth`, but says which."""
-    path = on_bucket(Path(name))
-    if path.name == "latest.pth" and not path.exists():
-        newest = read_result(path.parent).get("models", {}).get("last_1")
-        path = path.parent / newest["weights"] if newest else path
-    return str(path) if path != Path(name) and path.exists() else name
 
 
 class RunFolder:

@@ -27,7 +27,7 @@ from odet.engine.checkpoints import Checkpoint
 from odet.findings import Finding, OdetError
 from odet.runs.fetching import fetch_earlier_files
 from odet.runs.files import claimed
-from odet.runs.result import RESULT_FILE
+from odet.runs.result_file import RESULT_FILE
 from odet.runs.workspace import Workspace
 
 BACKLOG = 4

@@ -1,6 +1,5 @@
-"""`train_result.json`, by which another program follows a run."""
+"""Keep `train_result.json` current as a run goes."""
 
-import json
 import math
 import os
 from pathlib import Path
@@ -9,57 +8,35 @@ from typing import Any
 from odet.engine.averaging import holds_average
 from odet.engine.hooks import EngineHook
 from odet.engine.scores import Scores
+from odet.runs.analysis import Analyst
 from odet.runs.files import write_json
-from odet.storage import require_known_version
+from odet.runs.result_file import (
+    FORMAT_VERSION,
+    LABELS_FILE,
+    RESULT_FILE,
+    failure_entries,
+    read_result,
+    state_entries,
+)
 
-RESULT_FILE = "train_result.json"
-LABELS_FILE = "label_dict.txt"
-FORMAT_VERSION = 1
 _MODELS_LISTED = 5
-
-
-def read_result(folder: Path) -> dict[str, Any]:
-    """The folder's result, or nothing if it has no readable one."""
-    try:
-        result = json.loads((folder / RESULT_FILE).read_bytes())
-    except (OSError, ValueError):
-        return {}
-    require_known_version(result, FORMAT_VERSION, folder / RESULT_FILE)
-    return result
-
-
-def amend_result(folder: Path, **changes: Any) -> None:
-    if result := read_result(folder):
-        write_json(folder / RESULT_FILE, result | changes)
-
-
-def record_early_failure(folder: Path, name: str, error: Exception, message: str) -> None:
-    """Of a run that was never built. What an earlier attempt listed stays."""
-    unknown = dict.fromkeys(("config", "label_dict", "train_log", "progress", "metric"))
-    empty: dict[str, Any] = {"version": FORMAT_VERSION, "model_name": name, **unknown, "models": {}}
-    write_json(folder / RESULT_FILE, (read_result(folder) or empty) | _failure(error, message))
-
-
-def _failure(error: BaseException, message: str) -> dict[str, Any]:
-    state = "failed" if isinstance(error, Exception) else "interrupted"
-    return {**_state(state), "err_type": type(error).__name__, "err_msg": message}
-
-
-def _state(state: str, stop_reason: str | None = None) -> dict[str, Any]:
-    return {"state": state, "done_flag": state == "finished", "stop_reason": stop_reason}
+_OF_EVALUATION = ("score", "scores", "class_ap", "threshold")
 
 
 class ResultHook(EngineHook):
     """Keeps the file current. Register it on rank 0, after the hooks that save and delete."""
 
-    def __init__(self, folder: Path, name: str, config_file: Path, log_file: Path) -> None:
-        self._folder = folder
+    def __init__(
+        self, folder: Path, name: str, config_file: Path, log_file: Path, analyst: Analyst
+    ) -> None:
+        self._folder, self._analyst = folder, analyst
         self._head = {
             "version": FORMAT_VERSION,
             "model_name": name,
             "config": config_file.name,
             "label_dict": LABELS_FILE,
             "train_log": log_file.name,
+            "working_dir": str(Path.cwd()),
         }
         self._metric: str | None = None
         self._scores: dict[int, dict[str, Any]] = {}
@@ -106,7 +83,7 @@ class ResultHook(EngineHook):
 
     def after_evaluation(self, runner: Any, scores: Scores) -> None:
         self._metric, step = scores.metric or self._metric, runner.progress.iter
-        self._scores = {step: _score_entries(scores)}
+        self._scores = {step: _score_entries(scores) | {"threshold": self._analyst.threshold}}
         for model in self._recent:  # A checkpoint may be scored after it was saved.
             if model["iter"] == step:
                 model.update(self._scores[step])
@@ -118,7 +95,7 @@ class ResultHook(EngineHook):
         known = {model["iter"]: model for model in self._bests} | self._scores
         model = _model(
             file,
-            **{key: known.get(step, {}).get(key) for key in ("score", "scores", "class_ap")},
+            **{key: known.get(step, {}).get(key) for key in _OF_EVALUATION},
             epoch=runner.epoch + 1 if runner.by_epoch else None,
             iter=step,
             ema=file if holds_average(runner) else None,
@@ -149,15 +126,17 @@ class ResultHook(EngineHook):
     def after_train_epoch(self, runner: Any) -> None:
         self._update(runner)
 
-    def finish(self, runner: Any, final: Path | None) -> None:
+    def finish(self, runner: Any, final: Path | None, exported: Path | None) -> None:
+        if exported is not None and (model := self.best or self.newest):
+            model["export"] = self._relative(exported)
         if final is not None and self.best is not None:
             file = self._relative(final)
             ema = file if self.best.get("ema") else None
             self._final = self.best | {"weights": file, "ema": ema, "optimizer": None}
-        self._update(runner, _state("finished", runner.stop_reason))
+        self._update(runner, state_entries("finished", runner.stop_reason))
 
     def fail(self, runner: Any, error: BaseException, message: str) -> None:
-        self._update(runner, _failure(error, message))
+        self._update(runner, failure_entries(error, message))
 
     def _update(self, runner: Any, state: dict[str, Any] | None = None) -> None:
         self._is_stale = False
@@ -171,7 +150,7 @@ class ResultHook(EngineHook):
             "iter": runner.progress.iter,
             "max_iters": runner.max_iters,
         }
-        content = self._head | (state or _state("running"))
+        content = self._head | (state or state_entries("running"))
         content.update(progress=progress, metric=self._metric, models=models)
         write_json(self._folder / RESULT_FILE, content)
 
@@ -185,7 +164,7 @@ class ResultHook(EngineHook):
 
 
 def _model(weights: str, **known: Any) -> dict[str, Any]:
-    keys = ("score", "epoch", "iter", "weights", "ema", "optimizer", "scores", "class_ap")
+    keys = ("score", "epoch", "iter", "weights", "ema", "optimizer", "export", *_OF_EVALUATION)
     return dict.fromkeys(keys) | {"weights": weights, **known}
 
 

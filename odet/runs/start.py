@@ -11,7 +11,8 @@ from odet.engine.checkpoints import Checkpoint
 from odet.findings import Finding, OdetError, UsageError, some_of
 from odet.flags import on_odps
 from odet.reporting.terminal import say
-from odet.runs.folder import RunFolder, find_checkpoint
+from odet.runs.folder import RunFolder
+from odet.runs.result_file import find_checkpoint
 
 _DIFFERENCES_SHOWN = 12
 _NEXT_LINE = "\n  "

@@ -8,10 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
 from mmcv import Config
-from mmcv.cnn import fuse_conv_bn
-from mmcv.runner import wrap_fp16_model
 from mmdet.datasets import CustomDataset
 from mmdet.utils import get_root_logger
 
@@ -21,22 +18,23 @@ from odet.cluster.launchers import rank
 from odet.cluster.mount import delivered, make_writable_folder
 from odet.config.load import Loaded
 from odet.config.sections import Section
+from odet.config.splits import sources
 from odet.debug.effects import apply_flags
-from odet.engine.checkpoints import Checkpoint, load_all_weights
+from odet.engine.checkpoints import Checkpoint
 from odet.engine.datasets import build_scored_split, label_names
 from odet.engine.evaluation import scoring_options
 from odet.engine.inference import predict
 from odet.engine.loader import build_loader
-from odet.engine.model import OnDevice, build_model
+from odet.engine.model import OnDevice
 from odet.engine.scores import numeric_scores
 from odet.findings import UsageError
 from odet.reporting.bars import counting
 from odet.reporting.log import logging_to
 from odet.reporting.terminal import say, scores_text, show_finding
 from odet.runs.files import write_json
-from odet.runs.folder import find_checkpoint
 from odet.runs.options import Options
 from odet.runs.session import real_session, timestamp
+from odet.runs.trained_model import trained_model
 
 SCORES_FORMAT_VERSION = 1
 
@@ -65,8 +63,6 @@ def run_test(
 ) -> None:
     cfg, root = loaded.cfg, Section.of(loaded.cfg)
     with real_session(cfg, options) as device:
-        for finding in loaded.findings:
-            show_finding(finding)
         require_sections(root, "model", "data.test")
         apply_flags(root)
         require_data(root, ["test"])
@@ -81,10 +77,11 @@ def run_test(
             delivered(options.run_folder("")) if options.work_dir else nullcontext() as folder,
             logging_to(folder and folder / f"{stem}.log", cfg.get("log_level", "INFO")),
         ):
-            saved = Checkpoint.read(find_checkpoint(checkpoint))
+            saved = Checkpoint.read(checkpoint)
             dataset = build_scored_split(cfg, "test")
             require_pictures(dataset, "test")
-            model = _trained_model(cfg, saved, device, fuse=fuse)
+            say(f"Testing {saved.name} on {len(dataset):,} pictures of {_data_name(root)}.")
+            model = trained_model(cfg, saved, device, fuse=fuse)
             model.module.CLASSES = saved.meta.get("CLASSES") or label_names(dataset)
             for finding in check_same_labels(model.module.CLASSES, saved.name, dataset, "test"):
                 show_finding(finding)
@@ -95,12 +92,11 @@ def run_test(
                     _score(results, dataset, cfg, outputs, folder and folder / f"{stem}.json")
 
 
-def _trained_model(cfg: Config, saved: Checkpoint, device: torch.device, *, fuse: bool) -> OnDevice:
-    model = build_model(cfg, for_training=False)
-    load_all_weights(model, saved)
-    if cfg.get("fp16") is not None:
-        wrap_fp16_model(model)
-    return OnDevice(fuse_conv_bn(model) if fuse else model, device)
+def _data_name(root: Section) -> str:
+    source = sources(root, "test")[0]
+    part = source.get("folder_split", {})
+    named = "the held-out share of " * bool(part.get("only")) + " and ".join(part.get("names", ()))
+    return f"{named}, in {source.get('ann_file')}" if named else str(source.get("ann_file"))
 
 
 def _predict(model: OnDevice, cfg: Config, dataset: Any, outputs: Outputs) -> list[Any]:

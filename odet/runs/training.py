@@ -43,14 +43,17 @@ from odet.reporting.bars import progress_bars
 from odet.reporting.log import logging_to
 from odet.reporting.progress import ProgressHook
 from odet.reporting.terminal import say
-from odet.runs.ending import FINAL_FILE, BestAtEnd
+from odet.runs.analysis import Analyst
+from odet.runs.ending import FINAL_FILE, BestAtEnd, export_if_asked, write_own_report
+from odet.runs.exporting import require_exportable
 from odet.runs.files import write_text
-from odet.runs.folder import RunFolder, find_checkpoint, workspace_for
+from odet.runs.folder import RunFolder, workspace_for
 from odet.runs.gate import Gate
 from odet.runs.mirror import BACKLOG
 from odet.runs.options import Options
 from odet.runs.publishing import PublishHook
-from odet.runs.result import LABELS_FILE, ResultHook, record_early_failure
+from odet.runs.result import ResultHook
+from odet.runs.result_file import LABELS_FILE, find_checkpoint, record_early_failure
 from odet.runs.session import ending_together, real_session, timestamp
 from odet.runs.start import Start, compare_experiments, decide_start, explain_finished
 
@@ -105,6 +108,8 @@ def _train_in(
             runner = _build(folder, cfg, device, start)
             if start.checkpoint is None and cfg.get("load_from"):
                 gate.report(check_initial_weights(Section.of(cfg), runner.model.module))
+            if not goes_on:
+                require_exportable(Section.of(cfg), runner.model.module)
             steps = len(runner.train_loader)
             gate.report(check_schedule(gate.as_written, steps), may_stop=not goes_on)
         runner.timestamp = stamp
@@ -204,11 +209,14 @@ def _make_room(folder: RunFolder, start: Start, stamp: str, options: Options) ->
 
 def _run(runner: Runner, cfg: Config, name: str, folder: RunFolder) -> str:
     config_file, log_file = folder.config_file(name), folder.path / f"{runner.timestamp}.log"
-    result = ResultHook(folder.local, name, config_file, log_file)
+    keeps_best = any(getattr(hook, "save_best", None) for hook in runner.hooks)
+    analyst = Analyst(folder.local, keeps_best=keeps_best)
+    result = ResultHook(folder.local, name, config_file, log_file, analyst)
     if is_main():
         labels = enumerate(runner.meta["CLASSES"])
         write_text(config_file, runner.meta["config"])
         write_text(folder.local / LABELS_FILE, "".join(f"{n} {label}\n" for n, label in labels))
+        runner.register_hook(analyst, CHECKPOINT_PRIORITY)
         runner.register_hook(result, CHECKPOINT_PRIORITY)
     loads_best = extras_of(Section.of(cfg)).load_best_model_at_end and not cfg.get("no_validate")
     if loads_best:
@@ -236,8 +244,10 @@ def _run(runner: Runner, cfg: Config, name: str, folder: RunFolder) -> str:
             say(f"A resumed run will go on from {folder.path / result.newest['weights']}.")
         raise
     if is_main():
+        exported = export_if_asked(cfg, folder.local, result.best or result.newest)
         folder.workspace.publish(wait=True)  # The result lists only what has arrived.
-        result.finish(runner, folder.local / FINAL_FILE if loads_best else None)
+        result.finish(runner, folder.local / FINAL_FILE if loads_best else None, exported)
+        write_own_report(cfg, folder.local)
     best = f" Best: {result.best['weights']}, {result.best['score']:.4f}." if result.best else ""
     early = f", by {runner.stop_reason} after step {runner.iter:,}" if runner.stop_reason else ""
     return f"Finished in {timedelta(seconds=round(time.monotonic() - started))}{early}.{best}"

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from odet.config.recipes.kinds import spelt, unknown_key
+from odet.config.recipes.reading import typed
 from odet.config.recipes.recipe import Recipe
 from odet.findings import did_you_mean, some_of
 
@@ -47,6 +48,8 @@ class Choice:
 
     def _like(self, key: str, default: Any) -> Any:
         value, wanted = self.options[key], _kind(default)
+        if wanted in _SAID and isinstance(value, str):  # In quotes.
+            value = typed(value)
         if wanted in _SAID and _kind(value) is not wanted:
             remedy = f"Give {_SAID[wanted]}, such as {default}."
             raise self.recipe.fault(f"{self.setting}.{key}", f"It is {value!r}.", remedy)

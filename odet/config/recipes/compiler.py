@@ -46,6 +46,7 @@ _STEPS: dict[Step, tuple[str, ...]] = {
     running.stop_early: ("early_stopping",),
     running.set_log_interval: ("print_steps",),
     running.use_tensorboard: ("tensorboard",),
+    running.log_short_epochs: ("dataset_dir",),
     **{running.copier(name): (name,) for name in running.COPIED},
 }
 

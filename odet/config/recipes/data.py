@@ -53,6 +53,9 @@ def _use_folder(root: Section, recipe: Recipe, folder: str, classes: list[str]) 
         parts.update(_choose_parts(recipe, found))
         names = dict.fromkeys(name for part in parts.values() for name in (part or {})["names"])
         classes = _choose_classes(recipe, [named_split(found, name) for name in names], classes)
+    elif not classes:
+        message = "The data is not on this machine, so the model keeps its own number of classes."
+        recipe.note("dataset_dir", message, "To compile it alike everywhere, list `classes`.")
     for role in ROLES:
         place = {"ann_file": folder, "img_prefix": pictures, "folder_split": parts[role]}
         _replace_sources(root, role, {key: value for key, value in place.items() if value})
@@ -105,15 +108,17 @@ def _choose_parts(recipe: Recipe, found: list[Split]) -> dict[str, Part]:
         if len(fitting) == 1:
             chosen[role] = fitting
         elif role == "train" or (role == "val" and fitting):
-            message = f"Nothing says which of these it is: {listing(fitting or found)}."
-            raise recipe.fault(f"{role}_split", message, "Name it here.")
+            several = "Several splits are" if fitting else "No free split is"
+            message = f"{several} named for that. The folder has {listing(found)}."
+            example = f"{role}_split: {(fitting or free or found)[0].name}"
+            raise recipe.fault(f"{role}_split", message, f"Choose: add `{example}` or the like.")
     parts: dict[str, Part] = {role: {"names": [one.name for one in chosen[role]]} for role in ROLES}
     if not chosen["val"]:
         parts["val"] = parts["train"] | {"only": recipe.settings.val_share or _VAL_SHARE}
         parts["train"]["without"] = parts["val"]["only"]
         if recipe.settings.val_share is None:
-            message = f"No split is for validation, so {_VAL_SHARE:.0%} of the pictures of "
-            message += f"{listing(chosen['train'])} are held out, always the same ones."
+            message = f"No split is left for validation, so {_VAL_SHARE:.0%} of the training "
+            message += "pictures are held out, always the same ones."
             recipe.note("dataset_dir", message, "Set val_split or val_share to choose.")
     return parts if chosen["test"] else parts | {"test": parts["val"]}
 

@@ -17,7 +17,7 @@ _TABLES = ("loss", "lr_scheduler_type", "early_stopping", "model_checkpoint", "t
 # What PaddleX and other tools call a setting.
 _MEANT = {
     "dataset_dir": ("dataset", "data_dir", "data_root", "path"),
-    "classes": ("names", "num_classes", "class_names"),
+    "classes": ("names", "class_names"),
     "image_size": ("imgsz", "img_size", "img_scale"),
     "output_dir": ("output", "work_dir"),
     "pretrained": ("pretrain_weight_path", "weights", "load_from"),
@@ -26,10 +26,10 @@ _MEANT = {
     "batch_size": ("batch", "samples_per_gpu"),
     "dataloader_num_workers": ("workers", "num_workers", "workers_per_gpu"),
     "lr": ("learning_rate", "lr0"),
-    "optimizer": ("weight_decay", "momentum"),
+    **{f"optimizer: {{{name}: ...}}": (name,) for name in ("weight_decay", "momentum")},
     "lr_scheduler_type": ("scheduler", "schedule", "lr_scheduler"),
     "print_steps": ("log_interval",),
-    "early_stopping": ("patience",),
+    "early_stopping: {patience: ...}": ("patience",),
     "model_checkpoint": ("save_interval", "max_keep_ckpts", "save_best", "keep_last"),
 }
 
@@ -76,8 +76,9 @@ def _entries(
 ) -> Iterator[tuple[str, Item]]:
     """Names are unique, so a setting counts in whichever category it stands, or in none."""
     if section.value is not None and not isinstance(section.value, dict):
-        remedy = "Write `name: value`, with the space, on a line for each setting."
-        raise bad_recipe(f"{section.text!r} is not a list of settings.", section.where, remedy)
+        remedy = "Write `name: value`, with the space, on a line for each setting. "
+        remedy += "A path to data goes in dataset_dir, and the name of a split in train_split."
+        raise bad_recipe(f"{section.text!r} stands where settings belong.", section.where, remedy)
     for key, item in section.entries.items():
         name = spelt(key)
         if name in _SHORT_FOR and not isinstance(item.value, dict | None):
@@ -93,6 +94,8 @@ def _entries(
 
 
 def _suggestion(name: str, categories: Mapping[str, str | None]) -> str:
+    if name in ("num_classes", "nc"):
+        return "Leave it out: the classes come from the data."
     aliases = {alias: setting for setting, names in _MEANT.items() for alias in names}
     if meant := near_names(name, aliases, 1 if near_names(name, categories, 0.8) else 0.8):
         return f"Did you mean {aliases[meant[0]]!r}?"

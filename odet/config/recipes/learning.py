@@ -10,9 +10,9 @@ from odet.config.recipes.recipe import Recipe
 from odet.config.sections import Section, plain
 
 _UNFIT = {
-    "LBFGS": "it evaluates the model several times a step",
-    "SparseAdam": "it takes only sparse gradients",
-    "Muon": "it takes only matrices, not convolutions or biases",
+    "lbfgs": "it evaluates the model several times a step",
+    "sparseadam": "it takes only sparse gradients",
+    "muon": "it takes only matrices, not convolutions or biases",
 }
 _OF_THE_MODEL = ("constructor", "paramwise_cfg")
 _ACCUMULATING = {
@@ -24,11 +24,11 @@ _ACCUMULATING = {
 def choose_optimizer(root: Section, recipe: Recipe) -> None:
     old = plain(root.get("optimizer", {}))
     choice = Choice.of(recipe, "optimizer", recipe.settings.optimizer)
-    names = OPTIMIZERS.module_dict.keys() - {"Optimizer"}
-    kind = old["type"] if choice.name is None and old else choice.among(names)
-    if kind in _UNFIT:
-        message = f"{kind} cannot train a detector: {_UNFIT[kind]}."
+    if reason := _UNFIT.get(str(choice.name).lower()):
+        message = f"{choice.name} cannot train a detector: {reason}."
         raise recipe.fault("optimizer", message, "Choose another, such as AdamW or SGD.")
+    names = {name for name in OPTIMIZERS.module_dict if name.lower() not in {*_UNFIT, "optimizer"}}
+    kind = old["type"] if choice.name is None and old else choice.among(names)
     defaults = defaults_of(OPTIMIZERS.get(kind))
     defaults.pop("params", None)
     options = choice.options_among(defaults)

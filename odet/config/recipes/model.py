@@ -57,7 +57,7 @@ def _drop_backbone_weights(root: Section) -> None:
         if part.get("pretrained"):
             part.set("pretrained", False if part.get("pretrained") is True else None)
     for backbone in root.sections("model.backbone"):
-        if any(init.get("type") == "Pretrained" for init in backbone.sections("init_cfg")):
+        if any(init.get("checkpoint") for init in backbone.sections("init_cfg")):
             backbone.drop("init_cfg")
 
 

@@ -67,6 +67,7 @@ class _Loader(yaml.SafeLoader):
         super().__init__(content)
         # Tabs, and the no-break spaces of web pages, where they only separate.
         self.buffer = _BLANKS.sub(lambda run: " " * len(run[0].expandtabs(4)), self.buffer)
+        self.buffer = re.sub(r"(?m)^```", "#``", self.buffer)  # Copied along from a page.
 
     @property  # type: ignore[misc]
     def ESCAPE_REPLACEMENTS(self) -> dict[str, str]:  # noqa: N802
@@ -85,7 +86,8 @@ def read_yaml(file: Path, name: str) -> Item:
         raise bad_recipe(
             f"This is not valid YAML: {error.problem}.{begun}",
             f"{name}:{marks[0].line + 1}",
-            "Write `name: value`, with the space, and indent a category's settings alike.",
+            "Write `name: value`, with the space. Indent a category's settings alike: "
+            "all by spaces, or all by tabs.",
         ) from None
     except (yaml.YAMLError, RecursionError, OSError) as error:
         reason = str(error).partition("\n")[0]

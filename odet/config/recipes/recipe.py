@@ -86,8 +86,11 @@ class Recipe:
         try:
             file = locate(self.path(self.settings.model))
         except OdetError as error:
-            message = f"There is no config {self.settings.model}."
-            raise self.fault("model", message, error.finding.remedy) from None
+            if ZOO_PREFIX not in (name := self.settings.model):
+                message = f"There is no {name} in {Path.cwd()}, or beside the recipe."
+                remedy = f"Give its whole path. `odet configs {Path(name).stem}` searches the zoo."
+                raise self.fault("model", message, remedy) from None
+            raise self.fault("model", f"There is no {name}.", error.finding.remedy) from None
         if file.suffix != ".py":
             raise self.fault("model", f"{self.settings.model} is not a .py config.", remedy)
         return file

@@ -24,7 +24,7 @@ COPIED = {
         name: f"{SECTION}.{name}"
         for name in (
             *("max_iters", "val_loss", "load_best_model_at_end"),
-            *("freeze_bn", "dataloader_drop_last"),
+            *("freeze_bn", "dataloader_drop_last", "export"),
         )
     },
 }
@@ -85,7 +85,8 @@ def choose_metric(root: Section, recipe: Recipe) -> None:
     if metrics:
         evaluation.set("metric", metrics if len(metrics) > 1 else metrics[0])
     if metrics or not evaluation.get("save_best"):
-        evaluation.set("save_best", "auto")
+        is_vocs = listed(evaluation.get("metric"))[:1] == ["mAP"]  # Its first score is rounded.
+        evaluation.set("save_best", "mAP" if is_vocs else "auto")
         evaluation.drop("rule")
 
 
@@ -142,12 +143,17 @@ def set_log_interval(root: Section, recipe: Recipe) -> None:
     log.values.setdefault("hooks", [{"type": "TextLoggerHook"}])
 
 
+def log_short_epochs(root: Section, recipe: Recipe) -> None:
+    """A folder's epoch may be shorter than the log's interval, and would then log no loss."""
+    for hook in root.sections("log_config.hooks"):
+        hook.set("ignore_last", False)
+
+
 def use_tensorboard(root: Section, recipe: Recipe) -> None:
     wishes, log = recipe.settings.tensorboard, root.ensure("log_config")
     log.values.setdefault("interval", 50)
     hooks = [one for one in log.get("hooks", []) if not is_kind(one, HOOKS, TensorboardLoggerHook)]
     if wishes is not False:
-        # With `ignore_last`, an epoch that is shorter than the interval would log no loss.
-        hook = {"type": "TensorboardLoggerHook", "ignore_last": False}
+        hook = {"type": "TensorboardLoggerHook"}
         hooks.append(hook | dict(wishes) if isinstance(wishes, dict) else hook)
     log.set("hooks", hooks)

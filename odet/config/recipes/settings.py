@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, Self, TypedDict, get_type_hints
 
 from msgspec import Meta
 
-from odet.config.extras import Count, Decay, NonNegative
+from odet.config.extras import Count, Decay, ExportFormat, NonNegative
 from odet.config.recipes.gathering import Gathered, gather
 from odet.config.recipes.kinds import taken_as
 from odet.config.recipes.reading import Item, bad_recipe, read_yaml, yaml_text
@@ -142,6 +142,9 @@ class TrainingConfig:
     eval_steps: Count | None = _setting("train", "Or steps between them.", "500")
     load_best_model_at_end: bool | None = _setting(
         "train", "End with the best weights in the model, and in final.pth.", "false"
+    )
+    export: ExportFormat | None = _setting(
+        "train", "Export the best model as the run ends, as `odet export` does.", "onnx"
     )
     freeze_bn: bool | None = _setting(
         "train", "Keep every BN layer's statistics, scale and shift as they start.", "false"

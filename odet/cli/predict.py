@@ -1,0 +1,60 @@
+"""`odet predict`"""
+
+import argparse
+
+from odet.cli import shared
+from odet.config.overrides import parse_assignments
+from odet.runs.options import Options
+from odet.runs.predictions import BATCH_SIZE, THRESHOLD, Request
+from odet.runs.trained import run_folder_named
+from odet.runs.using import start_prediction
+
+SUMMARY = "Detect objects in pictures with a trained model."
+
+_CHECKPOINT_SUFFIXES = (".pth", ".pt", ".safetensors")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    shared.add_trained_arguments(parser)
+    parser.add_argument("pictures", nargs="+", metavar="PICTURES", help="files or folders")
+    parser.add_argument(
+        "--out", type=shared.path, metavar="FOLDER", help="default: predict, in the run folder"
+    )
+    parser.add_argument(
+        "--threshold",
+        type=float,
+        help=f"the least score; default: the best for F1 on validation, else {THRESHOLD}",
+    )
+    parser.add_argument(
+        "--batch-size", type=shared.positive, default=BATCH_SIZE, metavar="N", help="default: 4"
+    )
+    parser.add_argument("--no-draw", action="store_true", help="write the JSON alone")
+    parser.add_argument(
+        "--ids-from",
+        type=shared.path,
+        metavar="FILE",
+        help="give pictures and classes the ids of this COCO file, to score against it",
+    )
+    parser.add_argument("--device", help="cpu, cuda or cuda:N")
+
+
+def run(args: argparse.Namespace) -> int:
+    weights, pictures = args.weights, args.pictures
+    follows_config = not (weights or run_folder_named(args.config))
+    if follows_config and ("://" in pictures[0] or pictures[0].endswith(_CHECKPOINT_SUFFIXES)):
+        weights, *pictures = pictures
+    request = Request(
+        pictures=list(map(shared.path, pictures)),
+        out=args.out,
+        threshold=args.threshold,
+        batch_size=args.batch_size,
+        draw=not args.no_draw,
+        ids_from=args.ids_from,
+    )
+    options = Options(
+        overrides=parse_assignments(args.assignments),
+        device=args.device,
+        trust_checkpoint=args.trust_checkpoint,
+        pdb=args.pdb,
+    )
+    return 1 if start_prediction(args.config, weights, request, options).unreadable else 0

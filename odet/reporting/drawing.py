@@ -1,0 +1,77 @@
+"""Draw detections on a picture."""
+
+import colorsys
+from collections.abc import Iterator, Sequence
+from functools import cache
+
+import numpy as np
+from matplotlib import font_manager, ft2font
+from noto_cjk_sans_otc import FONT_PATH as CJK_FONT
+from PIL import Image, ImageDraw, ImageFont
+
+from odet.data.detections import Detections
+from odet.reporting.figures import hue_of
+
+_MASK_OPACITY = 0.45
+
+Colour = tuple[int, int, int]
+
+
+def colour_of(label: int) -> Colour:
+    red, green, blue = colorsys.hls_to_rgb(hue_of(label) / 360, 0.62, 0.9)
+    return round(255 * red), round(255 * green), round(255 * blue)
+
+
+class Painter:
+    def __init__(self, classes: Sequence[str]) -> None:
+        fonts = [_font_for(name) for name in classes]
+        self.unwritable = [name for name, font in zip(classes, fonts, strict=True) if not font]
+        """No font here has their letters, so their labels' numbers are drawn."""
+        self._captions = [
+            (name, font) if font else (f"#{label}", str(_font_for("#")))
+            for label, (name, font) in enumerate(zip(classes, fonts, strict=True))
+        ]
+
+    def paint(self, pixels: np.ndarray, found: Detections) -> Image.Image:
+        """`pixels` are BGR or grey."""
+        pixels = np.atleast_3d(pixels)
+        rgb = (pixels[..., 2::-1] if pixels.shape[2] > 1 else pixels.repeat(3, 2)).astype(np.uint8)
+        for label, mask in zip(found.labels, found.masks or (), strict=False):
+            tint = np.multiply(colour_of(label), _MASK_OPACITY)
+            rgb[mask] = rgb[mask] * (1 - _MASK_OPACITY) + tint
+        image = Image.fromarray(rgb)
+        pen, unit = ImageDraw.Draw(image), max(max(image.size) / 640, 0.75)
+        worst_first = [*zip(found.boxes.tolist(), found.labels, found.scores, strict=True)][::-1]
+        for (left, top, right, bottom), label, _ in worst_first:
+            corners = left, top, max(left, right), max(top, bottom)
+            pen.rectangle(corners, outline=colour_of(label), width=round(2 * unit))
+        for (left, top, _, _), label, score in worst_first:
+            name, font_file = self._captions[label]
+            text, font = f" {name} {score:.2f} ", _font(font_file, round(13 * unit))
+            width, height = pen.textlength(text, font), round(17 * unit)
+            left, top = max(min(left, image.width - width), 0), max(top - height, 0)
+            pen.rectangle((left, top, left + width, top + height), colour_of(label))
+            pen.text((left, top + height / 2), text, "black", font, anchor="lm")
+        return image
+
+
+@cache
+def _font(file: str, size: int) -> ImageFont.FreeTypeFont:
+    return ImageFont.truetype(file, size)
+
+
+def _font_for(name: str) -> str | None:
+    letters = {ord(letter) for letter in f"{name}0.9" if not letter.isspace()}
+    return next((file for file in _font_files() if letters <= _letters_of(file)), None)
+
+
+def _font_files() -> Iterator[str]:
+    """The two that are installed with odet, then the machine's."""
+    yield from (font_manager.findfont("DejaVu Sans"), str(CJK_FONT))
+    # Matplotlib's "Last Resort" has a box for every letter.
+    yield from (font.fname for font in font_manager.fontManager.ttflist if "Last" not in font.name)
+
+
+@cache
+def _letters_of(file: str) -> set[int]:
+    return set(ft2font.FT2Font(file).get_charmap())

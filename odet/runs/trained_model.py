@@ -1,0 +1,39 @@
+"""Build a trained detector, and name its labels."""
+
+from typing import Any
+
+import torch
+from mmcv import Config
+from mmcv.cnn import fuse_conv_bn
+from mmcv.runner import wrap_fp16_model
+from mmdet.datasets import DATASETS
+
+from odet.checks.config import require_sections
+from odet.checks.data.heads import class_heads
+from odet.config.components import component_class
+from odet.config.sections import Section
+from odet.engine.checkpoints import Checkpoint, load_all_weights
+from odet.engine.model import OnDevice, build_model
+from odet.engine.predictor import scored_source
+
+
+def trained_model(
+    cfg: Config, saved: Checkpoint, device: torch.device, *, fuse: bool = False
+) -> OnDevice:
+    require_sections(Section.of(cfg), "model")
+    model = build_model(cfg, for_training=False)
+    load_all_weights(model, saved)
+    if cfg.get("fp16") is not None:
+        wrap_fp16_model(model)
+    return OnDevice(fuse_conv_bn(model) if fuse else model, device).eval()
+
+
+def class_names(root: Section, saved: Checkpoint) -> list[str]:
+    """The checkpoint's, else the config's, else numbers: the first that name every output."""
+    source = scored_source(root)
+    dataset: Any = component_class(source.values, DATASETS)
+    count = next((head.get("num_classes") for head in class_heads(root)), 1)
+    names = saved.meta.get("CLASSES") or ()
+    if not names and hasattr(dataset, "get_classes"):
+        names = dataset.get_classes(source.get("classes")) or ()
+    return [str(name) for name in (names if len(names) >= count else range(count))]

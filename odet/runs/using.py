@@ -1,0 +1,83 @@
+"""The ways into the commands that use a trained model."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from odet.cluster.odps import on_bucket
+from odet.config.extras import ExportFormat
+from odet.config.load import ConfigSource, Loaded, config_name
+from odet.config.sections import Section
+from odet.findings import UsageError
+from odet.reporting.terminal import show_finding
+from odet.runs.entry import diagnosed, run_environment
+from odet.runs.options import Options
+from odet.runs.predictions import Predictions, Request
+from odet.runs.trained import Trained
+from odet.runs.wishes import with_wishes
+
+EXPORT_FOLDER, PREDICT_FOLDER = "export", "predict"
+
+
+@contextmanager
+def opened(trained: Trained, options: Options) -> Iterator[Loaded]:
+    trained.find_modules()
+    with diagnosed(trained.config, options) as loaded:
+        for finding in (one for one in loaded.findings if one.severity != "note"):
+            show_finding(finding)
+        for split in ("val", "test"):
+            trained.find_data(Section.of(loaded.cfg), split)
+        yield loaded
+
+
+def _out_folder(out: Path | None, trained: Trained, name: str) -> Path:
+    if out is not None:
+        return on_bucket(out)
+    return (trained.folder or Options().run_folder(config_name(trained.config))) / name
+
+
+@run_environment()
+def start_prediction(
+    source: ConfigSource, weights: str | None, request: Request, options: Options
+) -> Predictions:
+    from odet.runs.pictures import picture_files
+
+    if not 0 <= (request.threshold or 0) <= 1 or request.batch_size < 1:
+        remedy = "Give a threshold from 0 to 1, and a batch size of 1 or more."
+        raise UsageError("It is out of range.", where="threshold or batch size", remedy=remedy)
+    trained = Trained.of(source, weights)
+    out = _out_folder(request.out, trained, PREDICT_FOLDER)
+    files = picture_files(request.pictures, but=out / "drawn")
+    with opened(trained, options) as loaded:
+        from odet.runs.predicting import run_prediction  # Needs what loading imports.
+
+        options = with_wishes(options, source, rehearses=True)
+        return run_prediction(loaded, trained, files, out, request, options)
+
+
+@run_environment()
+def start_export(
+    source: ConfigSource,
+    weights: str | None,
+    form: ExportFormat,
+    out: Path | None,
+    pictures: Sequence[Path],
+    options: Options,
+) -> Path:
+    from odet.runs.pictures import picture_files
+
+    trained, files = Trained.of(source, weights), list(picture_files(pictures) if pictures else ())
+    with opened(trained, options) as loaded:
+        # These need what loading imports.
+        from odet.engine.checkpoints import Checkpoint
+        from odet.reporting.log import logging_to
+        from odet.runs.exporting import export
+        from odet.runs.session import real_session
+
+        with real_session(loaded.cfg, replace(options, device="cpu")), logging_to(None, "INFO"):
+            folder, saved = (
+                _out_folder(out, trained, EXPORT_FOLDER),
+                Checkpoint.read(trained.weights),
+            )
+            return export(loaded.cfg, saved, form, folder, trained.threshold, files)
