@@ -21,7 +21,7 @@ def class_counts(model: Any) -> set[int]:
     """Of every built part, but those that only tell objects from background."""
     parts = (part for name, part in model.named_modules() if name and "rpn_head" not in name)
     heads = (part for part in parts if not getattr(part, "class_agnostic", False))
-    return {head.num_classes for head in heads if getattr(head, "num_classes", 0)}
+    return {head.num_classes for head in heads if (getattr(head, "num_classes", 0) or 0) > 0}
 
 
 def outcome(config: str, folder: Path) -> str:

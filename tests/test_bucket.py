@@ -5,7 +5,9 @@ import os
 import shutil
 import tempfile
 import threading
-from contextlib import ExitStack
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import pytest
@@ -327,3 +329,32 @@ def test_a_write_that_does_not_arrive_is_an_error(bucket, device, code):
     with pytest.raises(OdetError) as raised:
         mount.put(Path("tiny.py"), bucket / "file")
     assert raised.value.finding.code == code
+
+
+def test_a_reader_of_the_result_on_a_mount_is_never_misled(bucket, mounted, job):
+    mounted()
+    config = variant(
+        "checkpoint_config = dict(max_keep_ckpts=1)\nevaluation = dict(save_best='val_loss')"
+    )
+    # What the store itself holds, as a reader on another machine gets it.
+    stored, seen, faults, done = bucket / "work_dirs/variant", set(), [], threading.Event()
+
+    def poll():
+        while not done.wait(0.002):
+            with suppress(FileNotFoundError):
+                text = (stored / "train_result.json").read_bytes()
+                for model in json.loads(text)["models"].values():
+                    seen.add(model["weights"])
+                    is_whole = zipfile.is_zipfile(stored / model["weights"])
+                    if not is_whole and text == (stored / "train_result.json").read_bytes():
+                        faults.append(model["weights"])
+
+    with ThreadPoolExecutor() as pool:
+        polling = pool.submit(poll)
+        try:
+            job(config)
+        finally:
+            done.set()
+        polling.result()
+    assert faults == []
+    assert len(seen) > 1

@@ -191,3 +191,16 @@ def test_a_failure_before_the_first_step_is_recorded_and_keeps_the_list(train):
     train("--auto-resume", "--no-validate", status=1)
     assert (result()["done_flag"], "train.json" in result()["err_msg"]) == (False, True)
     assert result()["models"]["last_1"]["weights"] == "iter_1.pth"
+
+
+def test_two_ranks_stop_together_with_a_loss_an_average_and_the_best_at_the_end(python):
+    config = variant(
+        f"{SCRIPTED}odet_config = dict(val_loss=True, ema_decay=0.9, load_best_model_at_end=True, "
+        "dataloader_drop_last=True, early_stopping=dict(patience=1))"
+    )
+    Path("scores.txt").write_text("0.5 0.1 0.9")
+    flags = ("--device", "cpu", "--nproc", 2, "--work-dir", "run")
+    outcome = python("-m", "odet", "train", config, *flags)
+    assert outcome.status == 0, outcome.output
+    assert (result()["stop_reason"], result()["progress"]["iter"]) == ("early_stopping", 4)
+    assert result()["models"]["final"]["scores"]["val_loss"] > 0

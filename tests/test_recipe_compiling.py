@@ -203,6 +203,8 @@ def test_every_command_takes_a_recipe(cli, train, rehearse):
     assert "optimizer = dict(type='SGD', lr=0.01" in Path("run/recipe.py").read_text()
     for config in (name, "run/recipe.py"):
         assert "AP50" in cli("test", config, "run/latest.pth").output
+    shutil.copytree("data/voc", "moved")
+    assert "in moved." in cli("test", "run", "-o", "dataset_dir=moved").output
     assert "Verdict" in cli("check", name).output
     assert read_json("work_dirs/recipe/check/check.json")["splits"][0]["format"] == "VOC"
     assert "runner.max_epochs" in cli("configs", "--diff", "tiny.py", name).output

@@ -56,6 +56,7 @@ def test_the_runs_threshold_is_the_default_and_a_bad_picture_stops_nothing(cli, 
     scores = [one["score"] for one in read_json(done.file)["annotations"]]
     assert min(scores) >= done.threshold == best["threshold"]
     assert (done.pictures, done.unreadable) == (5, [Path("data/val/broken.jpg")])
+    assert cli("predict", run, "data/val/broken.jpg").status == 1  # It leaves that file alone.
     outcome = cli("predict", run / "learner.py", run / best["weights"], "data/val", "--out", "out")
     assert (outcome.status, "broken.jpg" in outcome.output) == (1, True)
     assert read_json("out/predictions.json") == read_json(done.file) | {
@@ -119,6 +120,8 @@ def test_a_stock_folder_and_another_working_directory_will_do(cli, run, monkeypa
     ("arguments", "said"),
     [
         ("test tiny.py", "with -w"),
+        ("export moved/latest.pth", "moved -w latest.pth"),
+        ("test moved -o test_split=val", "a recipe's setting"),
         ("test data", "no run folder"),
         ("export moved a.pth -w b.pth", "Name one checkpoint"),
         ("predict moved absent", "no such file"),

@@ -150,13 +150,24 @@ def put(source: Path, target: Path) -> None:
 
     A kill may leave a new file short. A replaced one survives in a spare: see `finish_replacing`.
     """
-    if retried(target.exists, target):
-        spare = target.with_name(f".{target.name}.{retried(source.stat, source).st_size}.spare")
-        _write_new(source, spare)
+    is_json = target.suffix == ".json"  # Another program may be reading it, and cannot use a part.
+    if not (is_json or retried(target.exists, target)):
+        _write_new(source, target)
+        return
+    spare = target.with_name(f".{target.name}.{retried(source.stat, source).st_size}.spare")
+    _write_new(source, spare)
+    if not (is_json and _is_renamed(spare, target, source)):
         retried(lambda: _write_verified(source, target), target)
         remove(spare)
-    else:
-        _write_new(source, target)
+
+
+def _is_renamed(spare: Path, target: Path, source: Path) -> bool:
+    """A mount of a file system shows a write as it goes. Those that cannot rename do not."""
+    with suppress(OSError):
+        spare.replace(target)
+        filecmp.clear_cache()
+        return filecmp.cmp(source, target, shallow=False)
+    return False
 
 
 def finish_replacing(file: Path) -> bool:

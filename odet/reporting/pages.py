@@ -19,7 +19,7 @@ def render(template: str, **values: Any) -> str:
     return page.encode(errors="backslashreplace").decode()
 
 
-def _counted(count: int, singular: str, plural: str = "") -> str:
+def counted(count: int, singular: str, plural: str = "") -> str:
     return f"{count:,} {singular if count == 1 else plural or singular + 's'}"
 
 
@@ -27,4 +27,4 @@ def _percent(part: float, whole: float) -> str:
     return f"{100 * part / (whole or 1):.2f}%"
 
 
-_environment.filters.update(grouped="{:,}".format, counted=_counted, percent_of=_percent)
+_environment.filters.update(grouped="{:,}".format, counted=counted, percent_of=_percent)

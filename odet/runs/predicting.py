@@ -15,6 +15,7 @@ from odet.findings import Finding, OdetError, UsageError, some_of
 from odet.reporting.bars import counting
 from odet.reporting.drawing import Painter
 from odet.reporting.log import logging_to
+from odet.reporting.pages import counted
 from odet.reporting.terminal import say, show_finding
 from odet.runs.files import staged
 from odet.runs.options import Options
@@ -61,8 +62,11 @@ def run_prediction(
                 if painter is not None:
                     _save(painter.paint(picture.pixels, found), _drawn_file(out, name))
                 advance()
+            if not writer.pictures:  # And so earlier results stay.
+                message, remedy = "None of the pictures could be read.", "Nothing was written."
+                raise OdetError(message, code="damaged-picture", where="pictures", remedy=remedy)
     drawn = f", and drew them in {out / DRAWN_FOLDER}" * request.draw
-    counts = f"{writer.detections:,} detections in {writer.pictures:,} pictures"
+    counts = f"{counted(writer.detections, 'detection')} in {counted(writer.pictures, 'picture')}"
     say(f"Wrote {counts} to {out / JSON_FILE}{drawn}.", "bold green")
     if unreadable:
         say(f"{len(unreadable):,} could not be read: {some_of(unreadable)}", "bold red")

@@ -10,6 +10,7 @@ from typing import Any, Self
 from odet.cluster.odps import on_bucket
 from odet.config import splits
 from odet.config.load import ConfigSource, config_name, find_config_file
+from odet.config.recipes.recipe import is_recipe
 from odet.config.sections import Section
 from odet.findings import OdetError, UsageError, some_of
 from odet.runs.result_file import find_checkpoint, read_result
@@ -38,7 +39,7 @@ class Trained:
             file = _named_in(folder, os.fspath(weights)) if weights else _best_in(folder, result)
             return cls(config, file, folder, read_result(Path(file).parent))
         if isinstance(source, str | os.PathLike):
-            find_config_file(source)
+            _require_config(source)
         if not weights:
             raise UsageError(
                 "A config alone has no trained weights.",
@@ -73,6 +74,19 @@ class Trained:
         return Path(name) if name else None
 
 
+def _require_config(name: str | os.PathLike[str]) -> None:
+    if (path := Path(name)).suffix == ".py" or is_recipe(name):
+        find_config_file(name)
+        return
+    is_weights = path.suffix == ".pth" and path.is_file()
+    example = f" For this file: {path.parent} -w {path.name}" * is_weights
+    raise UsageError(
+        "This is no run folder, and no .py or .yaml file.",
+        where=str(name),
+        remedy=f"Give the run's folder first, or a config and a checkpoint.{example}",
+    )
+
+
 def config_in(folder: Path, result: dict[str, Any]) -> Path:
     """Stock MMDetection leaves no result file, but one .py file."""
     files = [folder / result["config"]] if result.get("config") else sorted(folder.glob("*.py"))
@@ -87,8 +101,16 @@ def config_in(folder: Path, result: dict[str, Any]) -> Path:
 
 
 def _named_in(folder: Path, name: str) -> str:
-    inside = find_checkpoint(str(folder / name))
-    return inside if Path(inside).is_file() else find_checkpoint(name)
+    for place in map(find_checkpoint, (str(folder / name), name)):
+        if "://" in place or Path(place).expanduser().is_file():
+            return place
+    held = some_of(sorted(file.name for file in folder.glob("*.pth")), 8) or "none"
+    raise OdetError(
+        f"There is no such checkpoint file, in {folder} or here.",
+        code="missing-checkpoint",
+        where=name,
+        remedy=f"Of checkpoints, the folder has {held}.",
+    )
 
 
 def _best_in(folder: Path, result: dict[str, Any]) -> str:

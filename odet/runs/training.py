@@ -157,9 +157,13 @@ def _settle_config(cfg: Config, name: str, options: Options) -> Path:
     cfg.work_dir = str(options.run_folder(name, cfg.get("work_dir")))
     for hook, setting in output_folders(root):
         hook.set(setting, str(on_bucket(Path(hook.get(setting)))))
-    if set(flags_on()).intersection(DATA_CUTTING_FLAGS):
+    if _has_cut_data():
         confine_outputs(root, Path(cfg.work_dir, DEBUG_FOLDER))
     return Path(cfg.work_dir)
+
+
+def _has_cut_data() -> bool:
+    return not set(flags_on()).isdisjoint(DATA_CUTTING_FLAGS)
 
 
 def _settle_seed(cfg: Config, start: Start) -> None:
@@ -247,7 +251,8 @@ def _run(runner: Runner, cfg: Config, name: str, folder: RunFolder) -> str:
         exported = export_if_asked(cfg, folder.local, result.best or result.newest)
         folder.workspace.publish(wait=True)  # The result lists only what has arrived.
         result.finish(runner, folder.local / FINAL_FILE if loads_best else None, exported)
-        write_own_report(cfg, folder.local)
+        if not _has_cut_data():  # Its folder is a rehearsal's too, which has a page of that name.
+            write_own_report(cfg, folder.local)
     best = f" Best: {result.best['weights']}, {result.best['score']:.4f}." if result.best else ""
     early = f", by {runner.stop_reason} after step {runner.iter:,}" if runner.stop_reason else ""
     return f"Finished in {timedelta(seconds=round(time.monotonic() - started))}{early}.{best}"

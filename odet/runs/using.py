@@ -1,13 +1,15 @@
 """The ways into the commands that use a trained model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from odet.cluster.odps import on_bucket
 from odet.config.extras import ExportFormat
 from odet.config.load import ConfigSource, Loaded, config_name
+from odet.config.recipes.settings import setting_categories
 from odet.config.sections import Section
 from odet.findings import UsageError
 from odet.reporting.terminal import show_finding
@@ -18,17 +20,35 @@ from odet.runs.trained import Trained
 from odet.runs.wishes import with_wishes
 
 EXPORT_FOLDER, PREDICT_FOLDER = "export", "predict"
+_PLACES = {"dataset_dir": "ann_file", "image_dir": "img_prefix"}
 
 
 @contextmanager
 def opened(trained: Trained, options: Options) -> Iterator[Loaded]:
     trained.find_modules()
+    if trained.folder:
+        options = replace(options, overrides=_for_a_saved_config(options.overrides))
     with diagnosed(trained.config, options) as loaded:
         for finding in (one for one in loaded.findings if one.severity != "note"):
             show_finding(finding)
         for split in ("val", "test"):
             trained.find_data(Section.of(loaded.cfg), split)
         yield loaded
+
+
+def _for_a_saved_config(overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Its recipe has been compiled. Of that one's settings, only the data's place still applies."""
+    changed: dict[str, Any] = {}
+    for key, value in overrides.items():
+        if place := _PLACES.get(key.removeprefix("data.")):
+            changed |= {f"data.{split}.{place}": value for split in ("val", "test")}
+        elif key in setting_categories() and key not in ("model", "optimizer", "seed"):
+            remedy = "Give the recipe and -w CHECKPOINT instead, or name a key of that config."
+            message = "It is a recipe's setting, and a run folder has a compiled config."
+            raise UsageError(message, where=f"override {key}", remedy=remedy)
+        else:
+            changed[key] = value
+    return changed
 
 
 def _out_folder(out: Path | None, trained: Trained, name: str) -> Path:
@@ -43,9 +63,16 @@ def start_prediction(
 ) -> Predictions:
     from odet.runs.pictures import picture_files
 
-    if not 0 <= (request.threshold or 0) <= 1 or request.batch_size < 1:
-        remedy = "Give a threshold from 0 to 1, and a batch size of 1 or more."
-        raise UsageError("It is out of range.", where="threshold or batch size", remedy=remedy)
+    if not 0 <= (request.threshold or 0) <= 1:
+        remedy = "Give a score from 0 to 1."
+        raise UsageError(f"It is {request.threshold:g}.", where="--threshold", remedy=remedy)
+    if request.batch_size < 1:
+        raise UsageError(
+            f"It is {request.batch_size}.", where="batch_size", remedy="Give 1 or more."
+        )
+    if request.out and request.out.suffix == ".json":
+        remedy = "Name a folder. It will get predictions.json."
+        raise UsageError("This looks like a file.", where=f"--out {request.out}", remedy=remedy)
     trained = Trained.of(source, weights)
     out = _out_folder(request.out, trained, PREDICT_FOLDER)
     files = picture_files(request.pictures, but=out / "drawn")

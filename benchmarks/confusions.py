@@ -1,0 +1,91 @@
+"""odet's confusion matrix, precision and recall, against supervision's and pycocotools'.
+
+It needs `pip install supervision`.
+"""
+
+import argparse
+import importlib
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+
+from odet.data.detections import Detections
+from odet.data.matching import Matched, Ranking, Truth, confusions
+
+THRESHOLDS = (0.0, 0.3, 0.6)
+
+
+def columns(records: list[Any], labels: dict[int, int]) -> tuple[np.ndarray, np.ndarray]:
+    boxes = np.reshape([record["bbox"] for record in records], (-1, 4)).astype(float)
+    boxes[:, 2:] += boxes[:, :2]
+    return boxes, np.array([labels[record["category_id"]] for record in records], int)
+
+
+def matched(truth: COCO, found: COCO, *, with_crowds: bool) -> list[Matched]:
+    labels, pictures = {key: n for n, key in enumerate(sorted(truth.cats))}, []
+    for image in sorted(truth.imgs):
+        ranked = sorted(found.imgToAnns[image], key=lambda record: -record["score"])
+        boxes, predicted = columns(ranked, labels)
+        plain = [record for record in truth.imgToAnns[image] if not record["iscrowd"]]
+        crowds = [record for record in truth.imgToAnns[image] if record["iscrowd"] and with_crowds]
+        detections = Detections(boxes, np.array([record["score"] for record in ranked]), predicted)
+        true = Truth(*columns(plain, labels), *columns(crowds, labels))
+        pictures.append(Matched.of(detections, true))
+    return pictures
+
+
+def against_pycocotools(truth: COCO, found: COCO) -> None:
+    scoring = COCOeval(truth, found, "bbox")
+    scoring.params.iouThrs = np.array([0.5])
+    scoring.evaluate()
+    scoring.accumulate()
+    pictures = matched(truth, found, with_crowds=True)
+    ranking, counts = Ranking(pictures), confusions(pictures, 0)
+    precision, recall = (
+        scoring.eval["precision"][0, ..., 0, -1],
+        scoring.eval["recall"][0, :, 0, -1],
+    )
+    curves = max(abs(ranking.precisions(n) - precision[:, n]).max() for n in ranking.boxes)
+    recalls = max(abs(counts[n, n] / boxes - recall[n]) for n, boxes in ranking.boxes.items())
+    print(
+        f"pycocotools, {len(ranking.boxes)} classes: curves within {curves:.1g}, recall {recalls:.1g}"
+    )
+
+
+def against_supervision(truth: COCO, found: COCO) -> None:
+    """It knows no crowds."""
+    peer, pictures = (
+        importlib.import_module("supervision"),
+        matched(truth, found, with_crowds=False),
+    )
+    predictions = [np.c_[one.found.boxes, one.found.labels, one.found.scores] for one in pictures]
+    targets = [np.c_[one.truth.boxes, one.truth.labels] for one in pictures]
+    for threshold in THRESHOLDS:
+        names = list(map(str, truth.cats))
+        theirs = peer.ConfusionMatrix.from_tensors(predictions, targets, names, threshold).matrix
+        ours = np.zeros_like(theirs)
+        for cell, count in confusions(pictures, threshold).items():
+            ours[cell] = count
+        print(
+            f"supervision, from {threshold}: {abs(ours - theirs).sum():g} of {ours.sum():g} differ"
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("truth", type=Path)
+    parser.add_argument("results", type=Path)
+    args = parser.parse_args()
+    truth = COCO(args.truth)
+    truth.dataset.setdefault("info", {})
+    found = truth.loadRes(json.loads(args.results.read_bytes()))
+    against_pycocotools(truth, found)
+    against_supervision(truth, found)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,101 @@
+"""Export trained models, and compare each graph with torch on all of its validation pictures.
+
+Given a run folder, its model. Given a folder of data with masks, six families are trained briefly.
+"""
+
+import argparse
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+
+import odet
+from odet.cli import main as odet_main
+
+RESNET_18 = {"model.backbone.depth": 18, "model.neck.in_channels": [64, 128, 256, 512]}
+LIGHT_REGIONS = {"model.train_cfg.rcnn.sampler.num": 32, "model.test_cfg.rpn.max_per_img": 200}
+FAMILIES: dict[str, dict[str, Any]] = {
+    "retinanet/retinanet_r50_fpn_1x_coco.py": RESNET_18,
+    "fcos/fcos_r50_caffe_fpn_gn-head_1x_coco.py": RESNET_18,
+    "atss/atss_r50_fpn_1x_coco.py": RESNET_18,
+    "yolox/yolox_tiny_8x8_300e_coco.py": {},
+    "faster_rcnn/faster_rcnn_r50_fpn_1x_coco.py": RESNET_18 | LIGHT_REGIONS,
+    "mask_rcnn/mask_rcnn_r50_fpn_1x_coco.py": RESNET_18 | LIGHT_REGIONS,
+}
+
+
+def trained(data: Path, classes: list[str], scratch: Path) -> Iterator[Path]:
+    for name, overrides in FAMILIES.items():
+        recipe = odet.TrainingConfig(
+            model=f"mmdet::{name}",
+            dataset_dir=str(data),
+            classes=classes,
+            image_size=256,
+            pretrained_backbone=False,
+            epoch_num=3,
+            batch_size=2,
+            optimizer={"name": "AdamW", "lr": 2e-4},
+            eval_strategy="no",
+            seed=0,
+            overrides=overrides,
+        )
+        yield odet.train(recipe, work_dir=scratch / name.partition("/")[0], device="cpu")
+
+
+def compare(run: Path, scratch: Path) -> str:
+    import torch
+
+    from odet.config.sections import Section
+    from odet.engine.checkpoints import Checkpoint
+    from odet.engine.datasets import build_scored_split
+    from odet.engine.evaluation import scoring_options
+    from odet.engine.predictor import Predictor, scored_source
+    from odet.engine.truth import pictures_of
+    from odet.export.onnx_file import Session
+    from odet.export.parity import Parity
+    from odet.export.preprocessing import Preprocessing
+    from odet.runs.trained import Trained
+    from odet.runs.trained_model import trained_model
+
+    if odet_main(["export", str(run), "--out", str(scratch)]):
+        return f"{run.name}: refused"
+    source = Trained.of(run, None)
+    root = Section.of(cfg := odet.load_config(source.config))
+    model = trained_model(cfg, Checkpoint.read(source.weights), torch.device("cpu"))
+    session = Session(scratch / "model.onnx", Preprocessing.of(scored_source(root)))
+    dataset, parity, pairs = build_scored_split(cfg, "val"), Parity(), []
+    files = [file for file, _ in pictures_of(dataset)]
+    for picture, expected in Predictor(root, model).run(files, 1, print):
+        pixels: Any = cv2.imread(str(picture.file))
+        parity.add(expected, actual := session.detect(pixels), pixels.shape)
+        pairs.append([_as_result(one, len(dataset.CLASSES)) for one in (expected, actual)])
+    metric = "mAP" if scoring_options(cfg.evaluation).get("metric") == "mAP" else "bbox"
+    key = "mAP" if metric == "mAP" else "bbox_mAP"
+    scores = [
+        dataset.evaluate([*side], metric, "silent").get(key) for side in zip(*pairs, strict=True)
+    ]
+    return f"{run.name}: {parity}, {key} {scores[0]} in torch and {scores[1]} in onnxruntime"
+
+
+def _as_result(found: Any, classes: int) -> list[np.ndarray]:
+    rows = np.column_stack([found.boxes, found.scores])
+    return [rows[found.labels == label] for label in range(classes)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--classes", nargs="+", help="of the data, if the folder is no run's")
+    args = parser.parse_args()
+    odet.setup()
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        runs = trained(args.folder, args.classes, scratch) if args.classes else [args.folder]
+        print(*[compare(run, scratch) for run in runs], sep="\n")
+
+
+if __name__ == "__main__":
+    main()
