@@ -51,9 +51,8 @@ def against_pycocotools(truth: COCO, found: COCO) -> None:
     )
     curves = max(abs(ranking.precisions(n) - precision[:, n]).max() for n in ranking.boxes)
     recalls = max(abs(counts[n, n] / boxes - recall[n]) for n, boxes in ranking.boxes.items())
-    print(
-        f"pycocotools, {len(ranking.boxes)} classes: curves within {curves:.1g}, recall {recalls:.1g}"
-    )
+    classes = len(ranking.boxes)
+    print(f"pycocotools, {classes} classes: curves within {curves:.1g}, recall {recalls:.1g}")
 
 
 def against_supervision(truth: COCO, found: COCO) -> None:

@@ -55,6 +55,11 @@ def test_a_recipe_that_sets_nothing_is_its_model():
             {"model.input_size": (320, 320), "data.train.pipeline.1.border": (-160, -160)}
             | {"data.test.pipeline.1.img_scale": (320, 320)},
         ),
+        (
+            "mmdet::faster_rcnn/faster_rcnn_r50_caffe_c4_1x_coco.py",
+            dict(pretrained_backbone="hf://a/b"),
+            {"model.roi_head.shared_head.init_cfg.checkpoint": "hf://a/b"},
+        ),
         (YOLOX, dict(ema_decay=0.9), {"custom_hooks.1.type": "SyncNormHook"}),
         (
             FASTER,
@@ -104,7 +109,7 @@ def test_the_classes_reach_every_head(model):
     ("text", "said"),
     [
         ("epoch_num: 1\nstep_num: 1", ":3: step_num: epoch_num is set too"),
-        ("optimizer: AdamV", "'AdamW'"),
+        ("optimizer: AdamWW", "'AdamW'"),
         ("optimizer: LBFGS", "several times a step"),
         ("optimizer: {name: Adam, betas: high}", "optimizer.betas"),
         ("lr_scheduler_type: constant\nwarmup_steps: 3", "constant_with_warmup"),

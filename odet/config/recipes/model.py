@@ -43,7 +43,7 @@ def use_backbone_weights(root: Section, recipe: Recipe) -> None:
             raise recipe.fault("pretrained_backbone", message, "Give a path, a URL or hf://.")
         return
     _drop_backbone_weights(root)
-    for backbone in root.sections("model.backbone"):
+    for backbone in _backbone_parts(root):
         if isinstance(name, str):
             backbone.set("init_cfg", {"type": "Pretrained", "checkpoint": recipe.path(name)})
         elif not root.get("load_from"):  # Random weights must not be frozen.
@@ -52,11 +52,16 @@ def use_backbone_weights(root: Section, recipe: Recipe) -> None:
                 backbone.set("norm_eval", False)
 
 
+def _backbone_parts(root: Section) -> list[Section]:
+    """A C4 model keeps the backbone's last stage in its head."""
+    return root.sections("model.backbone") + root.sections("model.roi_head.shared_head")
+
+
 def _drop_backbone_weights(root: Section) -> None:
-    for part in root.sections("model") + root.sections("model.backbone"):
+    for part in root.sections("model") + _backbone_parts(root):
         if part.get("pretrained"):
             part.set("pretrained", False if part.get("pretrained") is True else None)
-    for backbone in root.sections("model.backbone"):
+    for backbone in _backbone_parts(root):
         if any(init.get("checkpoint") for init in backbone.sections("init_cfg")):
             backbone.drop("init_cfg")
 
