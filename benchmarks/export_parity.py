@@ -21,7 +21,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "retinanet/retinanet_r50_fpn_1x_coco.py": RESNET_18,
     "fcos/fcos_r50_caffe_fpn_gn-head_1x_coco.py": RESNET_18,
     "atss/atss_r50_fpn_1x_coco.py": RESNET_18,
-    "yolox/yolox_tiny_8x8_300e_coco.py": {},
+    "yolox/yolox_tiny_8x8_300e_coco.py": {"model.test_cfg.score_thr": 1e-4},
     "faster_rcnn/faster_rcnn_r50_fpn_1x_coco.py": RESNET_18 | LIGHT_REGIONS,
     "mask_rcnn/mask_rcnn_r50_fpn_1x_coco.py": RESNET_18 | LIGHT_REGIONS,
 }
@@ -38,6 +38,7 @@ def trained(data: Path, classes: list[str], scratch: Path) -> Iterator[Path]:
             epoch_num=3,
             batch_size=2,
             optimizer={"name": "AdamW", "lr": 2e-4},
+            ema_decay=0,
             eval_strategy="no",
             seed=0,
             overrides=overrides,

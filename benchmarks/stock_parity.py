@@ -37,15 +37,16 @@ MODELS = [
 PROBE = Path(__file__).with_name("stock_parity_probe.py")
 
 
-def run(*command: object) -> None:
+def run(*command: object) -> str:
     # With more threads, the stock environment's torch 1.13 can hang in a backward pass.
     variables = os.environ | {"OMP_NUM_THREADS": "1"}
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, env=variables)
     if done.returncode != 0:
         sys.exit(done.stdout[-3000:] + done.stderr[-3000:])
+    return done.stdout
 
 
-def write_short_experiment(model: str, folder: Path) -> Path:
+def write_short_experiment(model: str, folder: Path, long_side: int = 320) -> Path:
     """The zoo's model and pipelines for one epoch on four small pictures, without downloads."""
     from odet.config.splits import sources
     from odet.rehearsal.shrink import keep_weak_detections, shrink_pictures
@@ -60,7 +61,7 @@ def write_short_experiment(model: str, folder: Path) -> Path:
     for source in sources(root, "train") + sources(root, "val"):
         source.set("ann_file", str(folder / "four.json"))
         source.set("img_prefix", cfg.data.val.img_prefix)
-    shrink_pictures(root, long_side=320)
+    shrink_pictures(root, long_side)
     keep_weak_detections(root)
     cfg.data.update(samples_per_gpu=2, workers_per_gpu=0, persistent_workers=False)
     cfg.runner.max_epochs, cfg.checkpoint_config.interval = 1, 1

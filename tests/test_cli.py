@@ -9,9 +9,12 @@ from conftest import REPOSITORY, VALIDATION_PICTURES, read_json, variant
 import odet
 from odet.compat.config_files import zoo_folder
 
+FOR_SPEED = (
+    "--amp --amp-level --amp-dtype --compile --fast-loader --multigrid -p --profiler-options"
+)
 OUR_FLAGS = {
     "train": "-o --debug --device --no-data-checks --nproc --odps --overwrite --pdb --strict "
-    "--trust-checkpoint --world-size --overfit --max-iters",
+    "--trust-checkpoint --world-size --overfit --max-iters " + FOR_SPEED,
     "test": "-o -w --weights --device --nproc --odps --pdb --trust-checkpoint",
 }
 OF_A_TRAINED_MODEL = "-o --cfg-options --pdb --trust-checkpoint -w --weights"
@@ -34,6 +37,11 @@ def test_the_flags_are_mmdetections_and_these_few(cli, command):
 @pytest.mark.parametrize(
     ("command", "flags"),
     [
+        (
+            "bench",
+            "-o --cfg-options --pdb --trust-checkpoint --device --generated-inputs --steps "
+            f"--warmup --out {FOR_SPEED}",
+        ),
         ("check", "-o --cfg-options --images --out --strict"),
         ("configs", "-o --cfg-options --diff --recipe --show"),
         ("export", f"{OF_A_TRAINED_MODEL} --format --out --pictures"),
@@ -132,7 +140,9 @@ def test_bad_input_gets_a_few_plain_lines(cli, mode, arguments, status, expected
 def test_a_bad_flag_value_an_absent_device_and_an_abbreviation_are_wrong_usage(cli):
     assert "--nproc 2" in cli("train", "tiny.py", "--gpus", "2").output
     assert cli("train", "tiny.py", "--deb").status == 2
-    assert cli("train", "tiny.py", "--device", "cuda:7").status == 2
+    for device in ("cuda:7", "npu", "mps:3", "tpu"):
+        outcome = cli("train", "tiny.py", "--device", device)
+        assert (outcome.status, f"--device {device}" in outcome.output) == (2, True)
     os.environ["LESS_DATA"] = "maybe"
     outcome = cli("train", "tiny.py")
     assert (outcome.status, "LESS_DATA" in outcome.output) == (2, True)

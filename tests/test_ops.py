@@ -7,6 +7,7 @@ from itertools import product
 import numpy as np
 import pytest
 import torch
+import torchvision
 from hypothesis import given
 from hypothesis import strategies as st
 from mmcv import ops
@@ -349,3 +350,19 @@ def test_a_missing_operator_says_its_name(device):
     boxes = torch.tensor([[5.0, 5, 4, 4, 0]], device=device)
     with pytest.raises(OdetError, match=r"operator box_iou_rotated: .* Install mmcv-full"):
         ops.box_iou_rotated(boxes, boxes)
+
+
+@pytest.mark.parametrize("ratio", [0, 2])
+@pytest.mark.parametrize("aligned", [True, False])
+def test_roi_align_of_many_channels_has_torchvisions_gradient(device, ratio, aligned):
+    torch.manual_seed(ratio)
+    corners = torch.rand(40, 2) * 60 - 10
+    ends = corners + torch.rand(40, 2) * 40 * (torch.rand(40, 1) > 0.1)
+    rois = torch.cat([torch.randint(2, (40, 1)), corners, ends], 1)
+    features, weights = torch.randn(2, 32, 18, 24, requires_grad=True), torch.randn(40, 32, 3, 4)
+    for count in (40, 0):
+        given = features.to(device), rois[:count].to(device)
+        ours = ops.roi_align(*given, (3, 4), 0.5, ratio, "avg", aligned).cpu()
+        theirs = torchvision.ops.roi_align(features, rois[:count], (3, 4), 0.5, ratio, aligned)
+        gradients = (torch.autograd.grad(one, features, weights[:count]) for one in (ours, theirs))
+        torch.testing.assert_close(*gradients, atol=1e-4, rtol=0)

@@ -7,7 +7,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from odet.cli import check, configs, convert, export, predict, report, submit, test, train
+from odet.cli import bench, check, configs, convert, export, predict, report, submit, test, train
 from odet.cluster.launchers import rank
 from odet.cluster.signals import Preempted
 from odet.findings import OdetError, RankFailedError
@@ -21,6 +21,7 @@ _COMMANDS = {
     "predict": predict,
     "export": export,
     "report": report,
+    "bench": bench,
     "check": check,
     "convert": convert,
     "submit": submit,

@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="give pictures and classes the ids of this COCO file, to score against it",
     )
-    parser.add_argument("--device", help="cpu, cuda or cuda:N")
+    parser.add_argument("--device", help=shared.DEVICES)
 
 
 def run(args: argparse.Namespace) -> int:

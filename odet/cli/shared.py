@@ -17,6 +17,8 @@ from odet.flags import flags_on
 from odet.runs.options import Options
 from odet.runs.wishes import with_wishes
 
+DEVICES = "cpu, cuda, cuda:N, mps, npu or npu:N"
+
 
 def assignment(text: str) -> str:
     key, equals, _ = text.partition("=")
@@ -28,6 +30,12 @@ def assignment(text: str) -> str:
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a count of 1 or more")
+    return int(text)
+
+
+def whole(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a count")
     return int(text)
 
 
@@ -120,7 +128,7 @@ def add_device_arguments(parser: argparse.ArgumentParser) -> Any:
     """Returns the group of flags that choose the device."""
     group = parser.add_argument_group("devices")
     choice = group.add_mutually_exclusive_group()
-    choice.add_argument("--device", help="cpu, cuda, cuda:N, or cuda:N,M for a rank on each")
+    choice.add_argument("--device", help=f"{DEVICES}; or cuda:N,M for a rank on each")
     choice.add_argument("--gpu-id", type=int, metavar="N", help="which GPU, if there are any")
     choice.add_argument("--gpu-ids", type=int, nargs="+", metavar="N", help="older --gpu-id")
     group.add_argument(

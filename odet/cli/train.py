@@ -4,10 +4,11 @@ import argparse
 import os
 from typing import Any
 
-from odet.cli import shared
+from odet.cli import shared, speed
 from odet.cluster.launchers import cluster_sign, rank, world_size
 from odet.config.folders import experiments, is_folder
 from odet.config.overrides import parse_assignments
+from odet.config.profiling import FLAG
 from odet.findings import UsageError, some_of
 from odet.rehearsal.entry import run_rehearsal
 from odet.rehearsal.several import import_all, rehearse_each
@@ -44,6 +45,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--auto-scale-lr", action="store_true", help="scale the rate with the total batch size"
     )
 
+    speed.add_arguments(parser)
+
     rehearsal = parser.add_argument_group("rehearsal")
     rehearsal.add_argument("--debug", action="store_true", help="rehearse instead of training")
     rehearsal.add_argument(
@@ -70,6 +73,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    _refuse_profile(args, rehearses=args.debug)
     if args.more_configs or is_folder(args.config):
         return _rehearse_several(args)
     count = shared.enter_job(args)
@@ -77,6 +81,7 @@ def run(args: argparse.Namespace) -> int:
         shared.require_one_gpu(args.gpus or 1, "--gpus")
     falls_back = not args.debug and _falls_back_to_rehearsal(args)
     rehearses = args.debug or falls_back
+    _refuse_profile(args, rehearses=rehearses)
     if args.overfit and (not rehearses or count or world_size() > 1):
         remedy = "Add --debug, and start one rank."
         raise UsageError("It is a stage of a rehearsal.", where="--overfit", remedy=remedy)
@@ -86,6 +91,12 @@ def run(args: argparse.Namespace) -> int:
     if falls_back:
         say("That was a rehearsal: nothing was trained. --device cpu trains here.", "bold yellow")
     return status
+
+
+def _refuse_profile(args: argparse.Namespace, *, rehearses: bool) -> None:
+    if speed.profile(args) and rehearses:
+        remedy = "Use `odet bench`, or train for real."
+        raise UsageError("A rehearsal's times mean nothing.", where=FLAG, remedy=remedy)
 
 
 def _launch(count: int, args: argparse.Namespace, *, rehearses: bool) -> int:
@@ -139,6 +150,7 @@ def _options(args: argparse.Namespace) -> Options:
         strict=args.strict,
         pdb=args.pdb,
         overfit=args.overfit,
+        profile=speed.profile(args),
     )
 
 
@@ -163,13 +175,16 @@ def _falls_back_to_rehearsal(args: argparse.Namespace) -> bool:
 
 def _settings_from_flags(args: argparse.Namespace) -> dict[str, Any]:
     """Flags that shape the experiment go into the config, so that the saved one repeats it."""
+    profile = speed.profile(args)
+    stops = [args.max_iters, profile.batch_range[1] if profile and profile.exit_on_finished else 0]
     settings = {
+        **speed.settings(args),
         "diff_seed": args.diff_seed,
         "deterministic": args.deterministic,
         "no_validate": args.no_validate,
         "no_data_checks": args.no_data_checks,
         "auto_scale_lr.enable": args.auto_scale_lr,
-        "odet_config.max_iters": args.max_iters,
+        "odet_config.max_iters": min(filter(None, stops), default=None),
         "auto_resume": args.auto_resume,
         "resume_from": args.resume_from,
     }

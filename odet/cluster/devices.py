@@ -9,19 +9,23 @@ from odet.cluster.launchers import cluster_sign, local_rank, world_size
 from odet.findings import OdetError, UsageError
 from odet.flags import Debug
 
+_KINDS = ("cuda", "mps", "npu")
+
 
 def choose_device(name: str | None) -> torch.device:
     """The named device; without a name, this rank's GPU if there is one, else the CPU."""
     if name == "cpu" or (name is None and not torch.cuda.is_available()):
         return torch.device("cpu")
     kind, colon, numbers = (name or "cuda").partition(":")
-    count, indices = torch.cuda.device_count(), numbers.split(",") if colon else ["0"]
-    if kind != "cuda" or not all(index.isdecimal() and int(index) < count for index in indices):
-        choices = ", ".join(["cpu", *(f"cuda:{index}" for index in range(count))])
+    indices = numbers.split(",") if colon else ["0"]
+    count = device_count(kind)
+    if not all(index.isdecimal() and int(index) < count for index in indices):
+        present = (f"{one}:{index}" for one in _KINDS for index in range(device_count(one)))
+        needs = " An NPU needs the package torch_npu." * (kind == "npu")
         raise UsageError(
             "This machine has no such device.",
             where=f"--device {name}",
-            remedy=f"It has: {choices}.",
+            remedy=f"It has: {', '.join(['cpu', *present])}.{needs}",
         )
     refuse_cpu_flag()
     if len(indices) > 1 and not local_rank() < len(indices) <= world_size():
@@ -31,7 +35,24 @@ def choose_device(name: str | None) -> torch.device:
             remedy="Start the run with `odet train`, and no launcher; or name one GPU.",
         )
     own = int(indices[local_rank() % len(indices)]) if colon else local_rank() % count
-    return torch.device("cuda", own)
+    return torch.device(kind, own)
+
+
+def device_count(kind: str) -> int:
+    """A backend such as `torch_npu` adds its module to torch as torch is imported."""
+    backend = getattr(torch, kind, None) if kind in _KINDS else None
+    return backend.device_count() if backend and backend.is_available() else 0
+
+
+def hardware_name(device: torch.device) -> str:
+    backend: Any = torch.get_device_module(device)
+    has_name = hasattr(backend, "get_device_name")
+    return backend.get_device_name(device) if has_name else device.type.upper()
+
+
+def wait_for(device: torch.device) -> None:
+    """Until the current device of that kind has done all that it was given."""
+    torch.get_device_module(device).synchronize()
 
 
 def refuse_cpu_flag() -> None:
@@ -57,4 +78,5 @@ def refuse_job_without_gpu() -> None:
 
 def made_current(device: torch.device) -> AbstractContextManager[Any]:
     """So that a plain `.cuda()` in the user's code means this device."""
-    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+    backend: Any = torch.get_device_module(device)
+    return backend.device(device) if device.type in ("cuda", "npu") else nullcontext()

@@ -45,9 +45,8 @@ def ranks_joined(device: torch.device, dist_params: Mapping[str, Any]) -> Iterat
     try:
         job.meet()
         if not is_users_group:
-            settings["backend"] = (
-                settings.get("backend", "nccl") if device.type == "cuda" else "gloo"
-            )
+            if device.type != "cuda" or "backend" not in settings:  # A config's is for CUDA.
+                settings["backend"] = distributed.get_default_backend_for_device(device)
             distributed.init_process_group(
                 **settings,
                 store=job.store,

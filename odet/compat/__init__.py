@@ -10,8 +10,8 @@ from importlib import import_module
 from odet.compat import stack
 
 _PATCHES = (
-    *("annotations", "checkpoints", "class_scores", "configs", "datasets", "devices", "hooks"),
-    *("panoptic", "runners", "subset_scoring"),
+    *("annotations", "checkpoints", "class_scores", "coco_scoring", "configs", "datasets"),
+    *("devices", "hooks", "losses", "panoptic", "runners", "subset_scoring"),
 )
 
 

@@ -15,6 +15,9 @@ Count = Annotated[int, Meta(ge=1)]
 NonNegative = Annotated[float, Meta(ge=0)]
 Decay = Annotated[float, Meta(ge=0, lt=1)]
 ExportFormat = Literal["onnx", "weights"]
+AmpLevel = Literal["O1", "O2"]
+AmpDtype = Literal["bf16", "fp16"]
+LossScale = Literal["dynamic"] | Annotated[float, Meta(gt=0)]
 
 
 class EarlyStopping(Struct, frozen=True, forbid_unknown_fields=True):
@@ -34,9 +37,24 @@ class Extras(Struct, frozen=True, forbid_unknown_fields=True):
     ema_decay: Decay = 0
     dataloader_drop_last: bool = False
     export: ExportFormat | None = None
+    amp: bool | None = None
+    amp_level: AmpLevel | None = None
+    amp_dtype: AmpDtype | None = None
+    amp_loss_scale: LossScale | None = None
+    amp_keep_fp32: str | tuple[str, ...] = ()
+    compile: bool = False
+    channels_last: bool = False
+    fast_loader: bool = False
+    multigrid: bool = False
+
+    @property
+    def uses_amp(self) -> bool:
+        """To say how is to ask for it, unless `amp` is False."""
+        details = self.amp_level, self.amp_dtype, self.amp_loss_scale, self.amp_keep_fp32
+        return any(details) if self.amp is None else self.amp
 
 
-SHAPING = ("freeze_bn", "ema_decay", "dataloader_drop_last")
+SHAPING = ("freeze_bn", "ema_decay", "dataloader_drop_last", "multigrid")
 """Those that change what a step does, so that a resumed run must agree on them."""
 
 NEED_VALIDATION = ("val_loss", "early_stopping", "load_best_model_at_end")

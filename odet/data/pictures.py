@@ -63,7 +63,7 @@ def measure(picture: Picture) -> None:
     if picture.file is not None:
         try:
             with open_picture(picture.file) as stream, warnings.catch_warnings(action="ignore"):
-                picture.width, picture.height = _header(stream).shown_size
+                picture.width, picture.height = read_header(stream).shown_size
         except (OSError, ValueError, OdetError):
             return  # The check of the pictures says why.
         picture.is_measured = True
@@ -73,7 +73,7 @@ def inspect(file: str) -> Facts:
     """Decode the whole picture, if it is within the limits."""
     try:
         with open_picture(file) as stream:
-            facts = _header(stream)
+            facts = read_header(stream)
             if stream.seek(0, io.SEEK_END) > _LARGEST_FILE:
                 facts.fault, facts.detail = "too-large", "the file is above 1 GB"
             if facts.fault is None:
@@ -84,7 +84,7 @@ def inspect(file: str) -> Facts:
         return Facts(fault="unreadable", detail=getattr(error, "strerror", None) or str(error))
 
 
-def _header(stream: IO[bytes]) -> Facts:
+def read_header(stream: IO[bytes]) -> Facts:
     too_large = f"it has more than {MOST_PIXELS:,} pixels"
     try:
         image = Image.open(stream)

@@ -117,6 +117,11 @@ def model_settings(root: Section, name: str) -> list[Section]:
 
 def cpu(root: Section) -> None:
     root.drop("fp16")
+    for extras in root.sections(SECTION):
+        chosen = extras.get("amp_dtype", extras.get("amp_loss_scale") and "fp16")
+        if chosen == "fp16":
+            extras.set("amp_dtype", "bf16")
+            extras.drop("amp_loss_scale")
     for hook in root.sections("optimizer_config"):
         if is_kind(hook.values, HOOKS, Fp16OptimizerHook):
             accumulates = is_kind(hook.values, HOOKS, GradientCumulativeOptimizerHook)

@@ -9,13 +9,15 @@ from mmcv.parallel import DataContainer
 from mmdet.core import BitmapMasks, PolygonMasks
 
 from odet.engine.checkpoints import portable
+from odet.engine.speed.raw_pictures import assemble, is_raw
 from odet.findings import OdetError
 
 
 def plain_batch(value: Any) -> Any:
     """What torch's safe loader reads. An object with no such form becomes its `repr`."""
     if isinstance(value, DataContainer):
-        return plain_batch(value.data[0])  # One chunk a device.
+        chunk = value.data[0]  # One chunk a device.
+        return assemble(chunk, torch.device("cpu")) if is_raw(chunk) else plain_batch(chunk)
     if isinstance(value, BitmapMasks | PolygonMasks):
         return plain_batch(value.masks)
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":

@@ -14,6 +14,7 @@ from mmdet.core import build_optimizer
 from mmdet.utils import get_root_logger
 from torch.utils.data import DataLoader
 
+from odet.cluster.devices import hardware_name
 from odet.cluster.ranks import meet
 from odet.config.components import component_class
 from odet.config.dump import config_text
@@ -30,6 +31,10 @@ from odet.engine.loader import build_loader
 from odet.engine.model import OnDevice, build_model
 from odet.engine.runner import Runner, runner_class
 from odet.engine.seeding import seed_everything
+from odet.engine.speed.fast_pipeline import speed_up
+from odet.engine.speed.kernels import fuse, tune
+from odet.engine.speed.multigrid import MultigridHook
+from odet.engine.speed.precision import amp_optimizer_hook
 from odet.engine.stopping import STOPPING_PRIORITY, Patience, Stopping
 from odet.version import __version__
 
@@ -58,6 +63,7 @@ def build_runner(
 
     model = OnDevice(build_model(cfg, for_training=True), device)
     model.module.CLASSES = meta["CLASSES"]
+    tune(model.module, extras := extras_of(Section.of(cfg)), device)
     if world_size > 1:
         meet()  # Ranks open their data at different speeds.
         model.synchronise_gradients(
@@ -75,6 +81,10 @@ def build_runner(
         **arguments,
     )
     runner.is_mirrored = twin is not None
+    for optimizer in runner.optimizers.values():
+        fuse(optimizer)
+    for _, dataset in data.by_split() if extras.fast_loader else ():
+        speed_up(dataset, device)
     loaders = {"train": build_loader(cfg, "train", data.train)}
     if "val" in dict(workflow(cfg)):
         loaders["val"] = build_loader(cfg, "val_for_loss", data.val_for_loss)
@@ -89,7 +99,10 @@ def _register_hooks(runner: Runner, cfg: Config, data: Datasets, run_folder: Pat
     if extras.ema_decay:
         WeightAverage(runner, extras.ema_decay)
     runner.guard = Guard(runner, run_folder)
-    runner.optimizer_hook = build_optimizer_hook(cfg)
+    if extras.multigrid:
+        cfg.lr_config = cfg.get("lr_config") or {"policy": "fixed"}
+        MultigridHook(runner)
+    runner.optimizer_hook = build_optimizer_hook(cfg, runner.model.output_device)
     runner.register_training_hooks(
         lr_config=cfg.get("lr_config"),
         optimizer_config=runner.optimizer_hook,
@@ -125,11 +138,13 @@ def _configured_runner(kind: str | type) -> type:
     return found
 
 
-def build_optimizer_hook(cfg: Config) -> Any:
-    """The hook that steps the optimizer: `optimizer_config`, in half precision if `fp16` is set."""
+def build_optimizer_hook(cfg: Config, device: torch.device) -> Any:
+    """The hook that steps the optimizer: `optimizer_config`, with a loss scale where one is due."""
     if cfg.get("optimizer_config", {}) is None:
         return None  # The model steps its own optimizers.
     settings = {"type": "OptimizerHook", **cfg.get("optimizer_config", {})}
+    if (extras := extras_of(Section.of(cfg))).uses_amp:
+        return amp_optimizer_hook(settings, extras, device)
     if cfg.get("fp16") is not None:
         if settings["type"] in ("OptimizerHook", "GradientCumulativeOptimizerHook"):
             settings["type"] = settings["type"].replace("OptimizerHook", "Fp16OptimizerHook")
@@ -139,10 +154,9 @@ def build_optimizer_hook(cfg: Config) -> Any:
 
 def _meta(cfg: Config, data: Datasets, device: torch.device) -> dict[str, Any]:
     """What stock MMDetection keeps in a checkpoint's `meta` and on the JSON log's first line."""
-    device_name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     return {
         "env_info": f"odet {__version__}, Python {platform.python_version()}, "
-        f"torch {torch.__version__}, {device_name}, {platform.platform()}",
+        f"torch {torch.__version__}, {hardware_name(device)}, {platform.platform()}",
         "mmcv_version": mmcv.__version__,
         "mmdet_version": mmdet.__version__,
         "config": config_text(_from_the_start(cfg)),

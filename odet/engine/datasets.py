@@ -23,6 +23,14 @@ class Datasets:
     val_for_loss: Any | None
     """Validation pictures in the training pipeline, for `val_loss` or a workflow's `val` phase."""
 
+    def by_split(self) -> Iterator[tuple[Role, Any]]:
+        """Each that is in use, with the split that has its pipeline."""
+        yield "train", self.train
+        if self.val_for_loss is not None:
+            yield "train", self.val_for_loss
+        if self.val is not None:
+            yield "val", self.val
+
 
 def workflow(cfg: Config) -> list[tuple[str, int]]:
     return [(phase, length) for phase, length in cfg.get("workflow", [("train", 1)])]
@@ -90,13 +98,27 @@ def _build(settings: Any) -> Any:
         return build_dataset(ConfigDict(split=plain(settings)).split)
 
 
+def built_layers(dataset: Any) -> Iterator[Any]:
+    """A data set and all that it wraps, in the order that a sample passes them."""
+    for inner in _wrapped(dataset):
+        yield from built_layers(inner)
+    yield dataset
+
+
 def built_sources(dataset: Any) -> Iterator[Any]:
     """The data sets inside any wrappers."""
-    wrapped = [dataset.dataset] if hasattr(dataset, "dataset") else getattr(dataset, "datasets", [])
-    if not wrapped:
-        yield dataset
-    for inner in wrapped:
-        yield from built_sources(inner)
+    return (layer for layer in built_layers(dataset) if not _wrapped(layer))
+
+
+def built_transforms(dataset: Any) -> Iterator[Any]:
+    """Those at the top of its pipelines, in running order."""
+    for layer in built_layers(dataset):
+        pipeline = getattr(layer, "pipeline", None)
+        yield from pipeline if isinstance(pipeline, list) else getattr(pipeline, "transforms", ())
+
+
+def _wrapped(dataset: Any) -> list[Any]:
+    return [dataset.dataset] if hasattr(dataset, "dataset") else getattr(dataset, "datasets", [])
 
 
 def configured_names(dataset: Any) -> tuple[str, ...]:

@@ -3,7 +3,8 @@
 import multiprocessing
 import os
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from contextlib import nullcontext
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -16,17 +17,19 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from odet.cluster.signals import children_shielded, end_with_parent
 from odet.compat import setup
-from odet.config.extras import extras_of
+from odet.config.extras import Extras, extras_of
 from odet.config.sections import Section
 from odet.config.settings import loader_settings
 from odet.data.loading_errors import naming_the_picture
 from odet.engine.seeding import derive_seed, seed_host
+from odet.engine.speed.multigrid import Cycles, Grid, shrunk
 from odet.findings import OdetError
 
-Draw = tuple[int, int]
-"""A sample's index, and the seed of its augmentation."""
+Draw = tuple[int, ...]
+"""A sample's index and the seed of its augmentation; under multigrid, also its batch factor."""
 
 _ORDER_SETTINGS = ("batch_size", "sampler", "drop_last")
+_SORTED_TOGETHER = 64
 
 
 class Loader(DataLoader[Any]):
@@ -85,21 +88,59 @@ class Loader(DataLoader[Any]):
         return next(self._draws([step]))
 
     def batch_of(self, draws: Sequence[Draw]) -> Any:
-        samples = _SeededSamples(self.dataset)
-        return self.collate_fn([samples[draw] for draw in draws])
+        return self.collate_fn(list(map(self.sample_of, draws)))
+
+    def sample_of(self, draw: Draw) -> Any:
+        return _SeededSamples(self.dataset)[draw]
 
     def _draws(self, steps: Sequence[int]) -> Iterator[list[Draw]]:
-        listed_epoch, batches = None, []
+        batches_of = lru_cache(maxsize=1)(self._batches_of)
         for step in steps:
             epoch, position = divmod(step, self.steps_per_epoch)
-            if epoch != listed_epoch:
-                # Samplers add their seed to the epoch, so seeds 1 and 2 would share their orders.
-                self.sampler.set_epoch(derive_seed(self._seed, epoch))
-                listed_epoch, batches = epoch, list(self.batch_sampler or ())
-            yield [
-                (int(index), derive_seed(self._seed, epoch, position, self._rank, slot))
-                for slot, index in enumerate(batches[position % len(batches)])
-            ]
+            batches = batches_of(epoch)
+            yield self._seeded(batches[position % len(batches)], step)
+
+    def _batches_of(self, epoch: int) -> list[list[int]]:
+        # Samplers add their seed to the epoch, so seeds 1 and 2 would share their orders.
+        self.sampler.set_epoch(derive_seed(self._seed, epoch))
+        return list(self.batch_sampler or ())
+
+    def _seeded(self, indices: list[int], step: int, *more: int) -> list[Draw]:
+        place = self._seed, *divmod(step, self.steps_per_epoch), self._rank
+        return [(int(one), derive_seed(*place, slot), *more) for slot, one in enumerate(indices)]
+
+
+class MultigridLoader(Loader):
+    """A step takes several plain batches. They run on, pass after pass, whatever the epoch."""
+
+    def __init__(self, dataset: Any, *, cycles: Cycles, **settings: Any) -> None:
+        super().__init__(dataset, **settings)
+        self._cycles, self._plain_steps = cycles, self.steps_per_epoch
+        self.steps_per_epoch = cycles.steps_per_epoch(self._plain_steps)
+        self.seek(range(self.steps_per_epoch))
+
+    def grid_at(self, step: int) -> Grid:
+        return self._cycles.at(step, self.steps_per_epoch)
+
+    def _draws(self, steps: Sequence[int]) -> Iterator[list[Draw]]:
+        batches_of = lru_cache(maxsize=1)(self._batches_of)
+        for step in steps:
+            grid, indices = self.grid_at(step), []
+            for number in range(grid.batches_before, grid.batches_before + grid.batch_factor):
+                indices += batches_of(number // self._plain_steps)[number % self._plain_steps]
+            yield self._seeded(indices, step, grid.batch_factor)
+
+    def _batches_of(self, epoch: int) -> list[list[int]]:
+        """Wide batches come beside wide ones, or joining them would need much padding."""
+        batches, shapes = super()._batches_of(epoch), self.dataset.flag  # type: ignore[attr-defined]
+        places = sorted(
+            range(len(batches)), key=lambda n: (n // _SORTED_TOGETHER, shapes[batches[n][0]])
+        )
+        return [batches[place] for place in places]
+
+
+def _collate(samples: list[Any]) -> Any:
+    return collate(samples, len(samples))
 
 
 def _start_worker(users_function: Callable[[int], None] | None, number: int) -> None:
@@ -126,9 +167,9 @@ class _SeededSamples(Dataset[Any]):
         return _SeededSamples, (), {"dataset": self.dataset}
 
     def __getitem__(self, draw: Draw) -> Any:
-        index, seed = draw
+        index, seed, *factor = draw
         seed_host(seed)
-        with naming_the_picture():
+        with naming_the_picture(), shrunk(self.dataset, *factor) if factor else nullcontext():
             return self.dataset[index]
 
 
@@ -166,7 +207,8 @@ def build_loader(
 
     `val_for_loss` is batched as `train` is, but never loses a picture.
     """
-    drops_last = split == "train" and extras_of(Section.of(cfg)).dataloader_drop_last
+    extras = extras_of(Section.of(cfg)) if split == "train" else Extras()
+    drops_last = extras.dataloader_drop_last
     split = "train" if split == "val_for_loss" else split
     rank, world_size = ranks or get_dist_info()
     settings = loader_settings(Section.of(cfg), split)
@@ -186,13 +228,15 @@ def build_loader(
         settings.update(persistent_workers=False, prefetch_factor=None)
     elif (method := cfg.get("mp_start_method", "fork")) in multiprocessing.get_all_start_methods():
         settings.setdefault("multiprocessing_context", method)
-    return Loader(
+    if extras.multigrid:
+        settings["cycles"] = Cycles.of(Section.of(cfg))
+    return (MultigridLoader if extras.multigrid else Loader)(
         dataset,
         seed=settings.pop("seed", cfg.get("seed") or 0),
         rank=rank,
         batch_size=batch_size,
         sampler=sampler,
         num_workers=workers,
-        collate_fn=partial(collate, samples_per_gpu=batch_size),
+        collate_fn=_collate,
         **settings,
     )

@@ -17,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from odet.config.extras import extras_of
 from odet.config.load import copy_config
 from odet.config.sections import Section
+from odet.engine.speed.raw_pictures import assemble, is_raw
 
 
 def build_model(cfg: Config, *, for_training: bool) -> nn.Module:
@@ -58,7 +59,7 @@ class OnDevice(nn.Module):
         # A distiller hides its teacher from `to`, and moves it in `cuda` alone.
         self.module: Any = module.cuda(device) if device.type == "cuda" else module.to(device)
         self.output_device = device
-        self.device_ids = [device.index] if device.type == "cuda" else []
+        self.device_ids = [device.index] if device.type != "cpu" else []
         self._synchronised_step: Callable[..., Any] | None = None
 
     def synchronise_gradients(self, *, find_unused_parameters: bool, repeatably: bool) -> None:
@@ -85,6 +86,8 @@ class OnDevice(nn.Module):
     def unpack(self, value: Any) -> Any:
         if isinstance(value, DataContainer):
             (chunk,) = value.data  # One chunk a device.
+            if is_raw(chunk):
+                return assemble(chunk, self.output_device)
             return chunk if value.cpu_only else self.unpack(chunk)
         if isinstance(value, torch.Tensor):
             return value.to(self.output_device, non_blocking=True).contiguous()

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from mmcv import Config
 
+from odet.cluster.devices import device_count
 from odet.config.settings import SEEDS
 
 
@@ -36,6 +37,8 @@ def seed_everything(seed: int) -> None:
     seed_host(seed)
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed(seed)
+    for kind in filter(device_count, ("mps", "npu")):
+        getattr(torch, kind).manual_seed(seed)
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from odet.checks.datasets import require_class_lists
 from odet.checks.settings import check_settings
 from odet.checks.source import check_source
 from odet.checks.space import check_writable
+from odet.cluster.devices import choose_device
 from odet.cluster.odps import check_on_bucket
 from odet.cluster.ranks import is_main
 from odet.config.load import Loaded
@@ -44,7 +45,7 @@ def check_config(
     require_class_lists(root, used_splits(cfg))
     scale_learning_rate(root, options.world_size or 1)
     with faults.tolerated():
-        build_optimizer_hook(cfg)
+        build_optimizer_hook(cfg, choose_device(options.device))
     if not cfg.get("no_validate"):
         with faults.tolerated():
             build_evaluation(cfg, DataLoader(TensorDataset(torch.empty(0))))

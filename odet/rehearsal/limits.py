@@ -13,7 +13,11 @@ def limits_of(root: Section, device: torch.device, options: Options) -> list[str
     types = [str(change.before) for change in root.changes if change.key.endswith(".type")]
     extras = extras_of(root)
     conditional = {
-        "fp16: needs a GPU": "fp16" in changed or any("Fp16" in kind for kind in types),
+        "fp16: needs a GPU": changed & {"fp16", "amp_dtype"}
+        or any("Fp16" in kind for kind in types),
+        "mixed precision: this CPU has no bf16": "amp" in changed,
+        "compilation: it takes minutes": "compile" in changed,
+        "decoding on the GPU: needs a GPU": extras.fast_loader and device.type == "cpu",
         "SyncBN: needs several GPUs": any("Sync" in kind for kind in types),
         "GPU operators: needs a GPU": device.type == "cpu",
         "training on several devices: --nproc 2 rehearses it": not options.on_all_ranks,

@@ -30,6 +30,7 @@ from odet.engine.evaluation import Evaluation
 from odet.engine.loader import build_loader
 from odet.engine.runner import Runner
 from odet.engine.seeding import draw_seed
+from odet.engine.speed.fast_pipeline import check_fast_loader
 from odet.engine.stopping import Patience
 from odet.flags import flags_on
 from odet.rehearsal import shrink
@@ -146,6 +147,7 @@ class Performance:
 
     def _small_data(self) -> Datasets:
         require_usable(data := build_datasets(self._cfg))
+        self._faults.note(check_fast_loader(self._root, data.by_split()))
         return data
 
     def _perform(self) -> None:

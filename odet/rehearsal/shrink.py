@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from odet.config.extras import extras_of, set_extra
 from odet.config.sections import Section
 from odet.config.sizes import longest_side, scale_sizes
 from odet.debug.effects import (
@@ -14,6 +15,7 @@ from odet.debug.effects import (
     set_debug_defaults,
     smaller_batch_size,
 )
+from odet.engine.speed.precision import cpu_has_bf16
 from odet.flags import flags_on
 
 SCORE_THRESHOLDS = ("score_thr", "conf_thr", "filter_thr")
@@ -37,7 +39,7 @@ class Scale:
 
 
 def shrink(root: Section, scale: Scale, device: torch.device, users_flags: list[str]) -> None:
-    set_debug_defaults(debug=True, on_gpu=device.type == "cuda")
+    set_debug_defaults(debug=True, on_gpu=device.type != "cpu")
     # Hooks must meet evaluations when the real run has them.
     held_back = {"FREQUENT_EVAL", "SMALLER_BATCH_SIZE"}
     if not scale.has_few_boxes:
@@ -48,6 +50,7 @@ def shrink(root: Section, scale: Scale, device: torch.device, users_flags: list[
     shrink_pictures(root, scale.long_side)
     _use_one_worker(root)
     keep_weak_detections(root)
+    _skip_slow_starts(root, device)
 
 
 def shrink_pictures(root: Section, long_side: int | None) -> None:
@@ -66,6 +69,14 @@ def _use_one_worker(root: Section) -> None:
         loaders = [data, *data.sections("train_dataloader"), *data.sections("val_dataloader")]
         for section in loaders:
             section.cap("workers_per_gpu", 1)
+
+
+def _skip_slow_starts(root: Section, device: torch.device) -> None:
+    extras = extras_of(root)
+    if extras.compile:
+        set_extra(root, "compile", False)
+    if extras.uses_amp and device.type == "cpu" and not cpu_has_bf16():
+        set_extra(root, "amp", False)
 
 
 def keep_weak_detections(root: Section) -> None:

@@ -15,7 +15,7 @@ from mmcv import Config
 
 from odet.cluster.mount import delivered
 from odet.compat.norms import norms_restored
-from odet.config.extras import ExportFormat, extras_of
+from odet.config.extras import SECTION, ExportFormat, extras_of
 from odet.config.load import copy_config
 from odet.config.sections import Section
 from odet.config.splits import missing_paths, sources
@@ -69,6 +69,7 @@ def export(
     root = Section.of(cfg := copy_config(cfg))
     with norms_restored(), tempfile.TemporaryDirectory(prefix="odet-") as scratch:
         cpu(root)
+        root.drop(SECTION)  # The graph is plain fp32, however the model was trained.
         model, draft = trained_model(cfg, saved, torch.device("cpu")), Path(scratch, FILES[form])
         labels = class_names(root, saved)
         about = {"version": FORMAT_VERSION, "labels": labels, "threshold": threshold or THRESHOLD}

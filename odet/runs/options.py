@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from odet.cluster.odps import on_bucket
+from odet.config.profiling import ProfilerOptions
 from odet.config.settings import default_work_dir
 
 
@@ -24,6 +25,7 @@ class Options:
     strict: bool = False
     pdb: bool = False
     overfit: bool = False
+    profile: ProfilerOptions | None = None
 
     def run_folder(self, name: str, configured: str | None = None) -> Path:
         chosen = self.work_dir or self.overrides.get("work_dir") or configured

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 from mmcv import Config
@@ -17,13 +17,14 @@ from odet.compat.norms import norms_restored
 from odet.config.sections import Section
 from odet.config.settings import load_in_main_process
 from odet.engine.seeding import backend_settings
+from odet.engine.speed.allocator import memory_kept
 from odet.flags import flags_on, set_default
 from odet.reporting.terminal import say, show_finding
 from odet.runs.options import Options
 
 
 @contextmanager
-def real_session(cfg: Config, options: Options) -> Iterator[torch.device]:
+def real_session(cfg: Config, options: Options, *, download: bool = True) -> Iterator[torch.device]:
     """Set the process up for a real run on the yielded device, and put it back afterwards."""
     device = choose_device(options.device)
     users_flags = flags_on()
@@ -34,7 +35,11 @@ def real_session(cfg: Config, options: Options) -> Iterator[torch.device]:
         set_default("CPU", True)
     if options.pdb:  # A debugger cannot stop in a worker.
         load_in_main_process(Section.of(cfg))
-    with process_settings(cfg, device, options, download=True), as_one_job(cfg, device):
+    with (
+        process_settings(cfg, device, options, download=download),
+        memory_kept() if device.type == "cpu" else nullcontext(),
+        as_one_job(cfg, device),
+    ):
         if users_flags:
             say(reminder, "bold yellow")
         yield device

@@ -16,6 +16,7 @@ from odet.checks.config import require_sections
 from odet.checks.datasets import check_same_labels, require_data, require_pictures
 from odet.cluster.launchers import rank
 from odet.cluster.mount import delivered, make_writable_folder
+from odet.config.extras import extras_of
 from odet.config.load import Loaded
 from odet.config.sections import Section
 from odet.config.splits import sources
@@ -27,6 +28,7 @@ from odet.engine.inference import predict
 from odet.engine.loader import build_loader
 from odet.engine.model import OnDevice
 from odet.engine.scores import numeric_scores
+from odet.engine.speed.fast_pipeline import check_fast_loader, speed_up
 from odet.findings import UsageError
 from odet.reporting.bars import counting
 from odet.reporting.log import logging_to
@@ -100,6 +102,10 @@ def _data_name(root: Section) -> str:
 
 
 def _predict(model: OnDevice, cfg: Config, dataset: Any, outputs: Outputs) -> list[Any]:
+    for finding in check_fast_loader(Section.of(cfg), [("test", dataset)]):
+        show_finding(finding)
+    if extras_of(Section.of(cfg)).fast_loader:
+        speed_up(dataset, model.output_device)
     loader = build_loader(cfg, "test", dataset)
     with counting("test", len(loader)) as advance:
 

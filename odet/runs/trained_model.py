@@ -11,10 +11,12 @@ from mmdet.datasets import DATASETS
 from odet.checks.config import require_sections
 from odet.checks.data.heads import class_heads
 from odet.config.components import component_class
+from odet.config.extras import extras_of
 from odet.config.sections import Section
 from odet.engine.checkpoints import Checkpoint, load_all_weights
 from odet.engine.model import OnDevice, build_model
 from odet.engine.predictor import scored_source
+from odet.engine.speed.kernels import tune
 
 
 def trained_model(
@@ -23,9 +25,11 @@ def trained_model(
     require_sections(Section.of(cfg), "model")
     model = build_model(cfg, for_training=False)
     load_all_weights(model, saved)
-    if cfg.get("fp16") is not None:
+    extras = extras_of(Section.of(cfg))
+    if cfg.get("fp16") is not None and not extras.uses_amp:
         wrap_fp16_model(model)
-    return OnDevice(fuse_conv_bn(model) if fuse else model, device).eval()
+    tune(model := fuse_conv_bn(model) if fuse else model, extras, device)
+    return OnDevice(model, device).eval()
 
 
 def class_names(root: Section, saved: Checkpoint) -> list[str]:

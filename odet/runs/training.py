@@ -36,6 +36,8 @@ from odet.engine.datasets import build_datasets, used_splits
 from odet.engine.preemption import InterimSaves
 from odet.engine.runner import CHECKPOINT_PRIORITY, Runner
 from odet.engine.seeding import draw_seed
+from odet.engine.speed.fast_pipeline import check_fast_loader
+from odet.engine.speed.precision import half_type
 from odet.engine.state import least_checkpoint_size
 from odet.findings import Finding, OdetError, UsageError
 from odet.flags import flags_on, on_odps
@@ -51,6 +53,7 @@ from odet.runs.folder import RunFolder, workspace_for
 from odet.runs.gate import Gate
 from odet.runs.mirror import BACKLOG
 from odet.runs.options import Options
+from odet.runs.profiling import profiling
 from odet.runs.publishing import PublishHook
 from odet.runs.result import ResultHook
 from odet.runs.result_file import LABELS_FILE, find_checkpoint, record_early_failure
@@ -105,7 +108,7 @@ def _train_in(
         with sigterm.raising(), _recording_failure(folder, cfg, name, start):
             if not (goes_on or cfg.get("no_data_checks")):
                 gate.report(from_main(lambda: _check_annotations(cfg)))
-            runner = _build(folder, cfg, device, start)
+            runner = _build(folder, cfg, device, start, gate)
             if start.checkpoint is None and cfg.get("load_from"):
                 gate.report(check_initial_weights(Section.of(cfg), runner.model.module))
             if not goes_on:
@@ -113,12 +116,13 @@ def _train_in(
             steps = len(runner.train_loader)
             gate.report(check_schedule(gate.as_written, steps), may_stop=not goes_on)
         runner.timestamp = stamp
-        if is_main():
-            gate.report(_check_space(folder, cfg, runner))
-            _make_room(folder, start, stamp, options)
-        meet()
-        del start  # Its checkpoint may be gigabytes.
-        return _run(runner, cfg, name, folder)
+        with profiling(runner, options.profile, folder.local):
+            if is_main():
+                gate.report(_check_space(folder, cfg, runner))
+                _make_room(folder, start, stamp, options)
+            meet()
+            del start  # Its checkpoint may be gigabytes.
+            return _run(runner, cfg, name, folder)
 
 
 @contextmanager
@@ -172,10 +176,13 @@ def _settle_seed(cfg: Config, start: Start) -> None:
         cfg.seed = from_main(draw_seed) if recorded is None else int(recorded)
 
 
-def _build(folder: RunFolder, cfg: Config, device: torch.device, start: Start) -> Runner:
+def _build(
+    folder: RunFolder, cfg: Config, device: torch.device, start: Start, gate: Gate
+) -> Runner:
     data = build_datasets(cfg)
     forget_folders()
     require_usable(data)
+    gate.report(check_fast_loader(Section.of(cfg), data.by_split()))
     runner = build_runner(cfg, data, device, folder.workspace.twin)
     if start.checkpoint is not None:
         say(f"Resuming from {start.checkpoint.name}.")
@@ -229,7 +236,8 @@ def _run(runner: Runner, cfg: Config, name: str, folder: RunFolder) -> str:
     runner.register_hook(interim, "LOWEST")
     runner.register_hook(PublishHook(folder.workspace, result), "LOWEST")
     runner.logger.info("%s\n%s", runner.meta["env_info"], runner.meta["config"])
-    say(f"Training {name} on {_devices(runner)} with seed {cfg.seed}. Log: {log_file}", "bold")
+    where = _devices(runner) + _precision(cfg, runner)
+    say(f"Training {name} on {where} with seed {cfg.seed}. Log: {log_file}", "bold")
 
     def record_failure(error: BaseException) -> None:
         if is_main():
@@ -267,3 +275,8 @@ def _cause(error: BaseException, cfg: Config) -> str:
 def _devices(runner: Runner) -> str:
     device = runner.model.output_device
     return str(device) if runner.world_size == 1 else f"{runner.world_size} x {device.type}"
+
+
+def _precision(cfg: Config, runner: Runner) -> str:
+    half = half_type(extras_of(Section.of(cfg)), runner.model.output_device)
+    return {None: "", torch.bfloat16: " in bf16", torch.float16: " in fp16"}[half]

@@ -173,3 +173,22 @@ class KeepsDiary(Hook):
 class ReadsItsOwnWay(CocoDataset):
     def get_ann_info(self, idx):
         return super().get_ann_info(idx) | {"weight": 1}
+
+
+@PIPELINES.register_module()
+class Dawdles:
+    def __call__(self, results):
+        time.sleep(0.1)
+        return results
+
+
+@HOOKS.register_module()
+class RecordsGrid(Hook):
+    def after_train_iter(self, runner):
+        metas, norm = runner.data_batch["img_metas"].data[0], runner.model.module.backbone.norm1
+        record(
+            pictures=[meta["filename"] for meta in metas],
+            side=max(max(meta["img_shape"]) for meta in metas),
+            lr=runner.current_lr()[0],
+            norm_batches=int(norm.num_batches_tracked),
+        )

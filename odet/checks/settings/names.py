@@ -43,7 +43,6 @@ _MEANT = {
     "custom_hooks": ("hooks", "default_hooks"),
     "load_from": ("pretrained", "weights", "checkpoint"),
     "resume_from": ("resume",),
-    "fp16": ("amp",),
 }
 
 

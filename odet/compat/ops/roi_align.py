@@ -10,6 +10,8 @@ from odet.compat.ops.common import precise
 
 _AVERAGE = 1
 _NOWHERE = -2.0  # So far outside that it has no weight.
+_MANY_CHANNELS = 32
+_MOST_POINTS = 2**22  # Each takes about 200 bytes.
 
 
 def forward(
@@ -56,6 +58,13 @@ def backward(
     aligned: bool,
 ) -> None:
     grad_output = precise(grad_output)
+    if pool_mode == _AVERAGE and grad_input.is_cpu and grad_input.shape[1] >= _MANY_CHANNELS:
+        regions = rois.to(grad_output.dtype)
+        bins = aligned_bins(regions, spatial_scale, aligned_height, aligned_width, aligned=aligned)
+        grids = bins.grids(sampling_ratio)
+        if grids.float().prod(-1).sum() <= _MOST_POINTS:
+            _spread(grad_output, bins, grids, grad_input)
+            return
     if pool_mode == _AVERAGE:
         # The kernel itself: going through autograd would repeat the forward pass.
         gradient = torch.ops.torchvision._roi_align_backward(
@@ -84,6 +93,22 @@ def aligned_bins(rois: Tensor, scale: float, rows: int, columns: int, *, aligned
     sizes = corners[:, 2:] - corners[:, :2]
     sizes = sizes if aligned else sizes.clamp(min=1)
     return Bins.of(rois[:, 0], corners[:, :2], sizes, rows, columns)
+
+
+def _spread(grad_output: Tensor, bins: Bins, grids: Tensor, grad_input: Tensor) -> None:
+    """As one sparse product. torchvision's CPU kernel finds each point again for each channel."""
+    counts, (pictures, _, height, width) = grids.prod(-1), grad_input.shape
+    owners = torch.repeat_interleave(counts)
+    numbers = torch.arange(len(owners)) - (counts.cumsum(0) - counts)[owners]
+    points = bins.points(grids, owners, numbers)
+    rows, weights = bilinear(points, bins.pictures[owners], height, width)
+    shares = torch.sparse_coo_tensor(
+        torch.stack([rows.flatten(), owners.repeat_interleave(4)]),
+        (weights / counts[owners, None]).flatten(),
+        (pictures * height * width, len(counts)),
+        check_invariants=True,
+    )
+    write_rows(shares @ by_pixel(grad_output), grad_input)
 
 
 def _pool_maxima(features: Tensor, bins: Bins, sampling_ratio: int) -> tuple[Tensor, Tensor]:

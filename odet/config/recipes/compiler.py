@@ -22,6 +22,7 @@ _STEPS: dict[Step, tuple[str, ...]] = {
         *("train_split", "val_split", "test_split", "val_share"),
     ),
     data.resize: ("image_size",),
+    data.pad: ("pad_size",),
     model.use_detector_weights: ("pretrained",),
     model.use_backbone_weights: ("pretrained_backbone",),
     model.choose_losses: ("loss",),

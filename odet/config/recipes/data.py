@@ -4,7 +4,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mmdet.datasets import DATASETS, CocoPanopticDataset
+from mmdet.datasets import DATASETS, PIPELINES, CocoPanopticDataset
+from mmdet.datasets.pipelines import Pad
 
 from odet.config import splits
 from odet.config.components import is_kind
@@ -169,3 +170,18 @@ def resize(root: Section, recipe: Recipe) -> None:
         raise recipe.fault("image_size", message, "Leave it out, or choose another model.")
     if recipe.settings.image_size not in (None, side):
         scale_sizes(root, (recipe.settings.image_size or side) / side, ROLES)
+
+
+def pad(root: Section, recipe: Recipe) -> None:
+    side = recipe.settings.pad_size or 0
+    steps = [
+        step for step in splits.transforms(root, "train") if is_kind(step.values, PIPELINES, Pad)
+    ]
+    if not steps:
+        raise recipe.fault("pad_size", "The training pipeline has no Pad.", "Leave it out.")
+    if side < (longest := longest_side(root) or 0):
+        message = f"Training pictures have sides of up to {longest}."
+        raise recipe.fault("pad_size", message, "Give at least that, or lower image_size.")
+    steps[-1].drop("size_divisor")
+    steps[-1].drop("pad_to_square")
+    steps[-1].set("size", (side, side))

@@ -25,6 +25,8 @@ COPIED = {
         for name in (
             *("max_iters", "val_loss", "load_best_model_at_end"),
             *("freeze_bn", "dataloader_drop_last", "export"),
+            *("amp", "amp_level", "amp_dtype", "amp_loss_scale", "amp_keep_fp32"),
+            *("compile", "channels_last", "fast_loader", "multigrid"),
         )
     },
 }

@@ -11,7 +11,15 @@ from typing import Annotated, Any, Literal, Self, TypedDict, get_type_hints
 
 from msgspec import Meta
 
-from odet.config.extras import Count, Decay, ExportFormat, NonNegative
+from odet.config.extras import (
+    AmpDtype,
+    AmpLevel,
+    Count,
+    Decay,
+    ExportFormat,
+    LossScale,
+    NonNegative,
+)
 from odet.config.recipes.gathering import Gathered, gather
 from odet.config.recipes.kinds import taken_as
 from odet.config.recipes.reading import Item, bad_recipe, read_yaml, yaml_text
@@ -97,6 +105,9 @@ class TrainingConfig:
     )
     image_size: Annotated[int, Meta(ge=64)] | None = _setting(
         "data", "The longer side of the largest training picture. All other sizes follow.", "640"
+    )
+    pad_size: Annotated[int, Meta(ge=32, multiple_of=32)] | None = _setting(
+        "data", "Pad training pictures to a square of this side, for steady shapes.", "640"
     )
 
     output_dir: Text | None = _setting(
@@ -238,9 +249,31 @@ class TrainingConfig:
     )
 
     device_str: Device | None = _setting(
-        "device", "cpu, cuda, or GPUs by index. Several get a rank each.", "cuda:0,1"
+        "device", "cpu, mps, npu, cuda, or GPUs by index. Several get a rank each.", "cuda:0,1"
     )
     sync_bn: bool | None = _setting("device", "Share BN's statistics among the GPUs.", "false")
+
+    amp: bool | None = _setting("speed", "Compute in half precision.", "true")
+    amp_level: AmpLevel | None = _setting(
+        "speed", "O1: where torch finds it safe. O2: in all layers but BN.", "O1"
+    )
+    amp_dtype: AmpDtype | None = _setting(
+        "speed", "bf16 or fp16. Unset: bf16, where the device has it.", "fp16"
+    )
+    amp_loss_scale: LossScale | None = _setting("speed", "For fp16: dynamic, or a number.", "512")
+    amp_keep_fp32: Names | None = _setting(
+        "speed", "Modules to keep in fp32, by name, pattern or class.", "[neck]"
+    )
+    compile: bool | None = _setting("speed", "Compile backbone, neck and dense head.", "false")
+    channels_last: bool | None = _setting(
+        "speed", "Lay their maps out pixel by pixel, which suits half precision.", "false"
+    )
+    fast_loader: bool | None = _setting(
+        "speed", "Decode at reduced size, or on the GPU, and normalise on the device.", "true"
+    )
+    multigrid: bool | None = _setting(
+        "speed", "Take fewer steps, in cycles of smaller pictures and larger batches.", "false"
+    )
 
     overrides: dict[str, Any] | None = _setting(
         None,

@@ -1,0 +1,86 @@
+"""What a benchmark found, for the terminal and as JSON."""
+
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any
+
+from odet.bench.timing import Timing
+from odet.reporting.terminal import say, show_columns, show_list
+
+FORMAT_VERSION = 1
+
+_TITLES = {"loader": "loader alone", "model": "model alone", "both": "both together"}
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Of the whole run, on one device."""
+
+    steps: int
+    scored_pictures: int
+
+
+@dataclass(kw_only=True)
+class Results:
+    device: str
+    hardware: str
+    batch_size: int
+    workload: Workload | None
+    timings: dict[str, Timing] = field(default_factory=dict)
+    transforms: dict[str, float] = field(default_factory=dict)
+    peak_memory: int | None = None
+    largest_batch: int | None = None
+    bottleneck: str | None = None
+    advice: list[str] = field(default_factory=list)
+
+    @property
+    def estimate(self) -> dict[str, float] | None:
+        """The run's seconds of `training` and of `evaluation`."""
+        if self.workload is None:
+            return None
+        scored = self.workload.scored_pictures
+        return {
+            "training": self.workload.steps * self.timings["both"].batch_cost,
+            "evaluation": scored and scored / self.timings["inference"].ips,
+        }
+
+    def to_dict(self) -> dict[str, Any]:
+        timings = {name: timing.to_dict() for name, timing in self.timings.items()}
+        plain = {name: value for name, value in vars(self).items() if name != "workload"}
+        return {"version": FORMAT_VERSION, **plain, "timings": timings, "estimate": self.estimate}
+
+    def show(self) -> None:
+        if self.transforms:
+            say("")
+            total = sum(self.transforms.values())
+            rows = ([n, _ms(each), f"{each / total:.0%}"] for n, each in self.transforms.items())
+            show_columns(["transform", "ms a picture", "share"], rows)
+        say("")
+        show_columns(
+            [f"{self.batch_size} a step", "steps", "reader ms", "batch ms", "pictures/s"],
+            (
+                [_TITLES.get(name, name), str(one.steps), *map(_ms, costs), f"{one.ips:,.2f}"]
+                for name, one in self.timings.items()
+                for costs in [(one.reader_cost, one.batch_cost)]
+            ),
+        )
+        say("")
+        if self.peak_memory:
+            say(f"Peak memory in training: {self.peak_memory / 2**30:.2f} GiB on {self.hardware}.")
+        if self.largest_batch is not None:
+            say(f"The largest batch of the worst pictures that fits: {self.largest_batch}.")
+        if (estimate := self.estimate) and self.workload:
+            whole, scoring = map(_span, (sum(estimate.values()), estimate["evaluation"]))
+            steps = f"{self.workload.steps:,} steps"
+            say(f"The whole run here: about {whole} for {steps}, {scoring} of it evaluating.")
+        verdict = f"The {self.bottleneck} limits it." if self.bottleneck else "For a faster model:"
+        if self.bottleneck or self.advice:
+            show_list(verdict, self.advice)
+
+
+def _ms(seconds: float) -> str:
+    return f"{seconds * 1000:,.1f}"
+
+
+def _span(seconds: float) -> timedelta:
+    return timedelta(seconds=round(seconds))

@@ -1,0 +1,59 @@
+"""`odet bench`"""
+
+import argparse
+
+from odet.bench.entry import run_bench
+from odet.bench.request import Request
+from odet.cli import shared, speed
+from odet.cluster.launchers import world_size
+from odet.config.load import find_config_file
+from odet.config.overrides import parse_assignments
+from odet.config.profiling import FLAG
+from odet.findings import UsageError
+from odet.runs.options import Options
+
+SUMMARY = "Time a config's loader, model and inference, and say what limits it."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    shared.add_config_arguments(parser)
+    parser.add_argument("--device", help=f"{shared.DEVICES}; default: the GPU, if there is one")
+    parser.add_argument(
+        "--generated-inputs", action="store_true", help="time the model alone, with no data"
+    )
+    parser.add_argument(
+        "--steps", type=shared.positive, metavar="N", help="default: 3 to 50, as fit ten seconds"
+    )
+    parser.add_argument(
+        "--warmup",
+        type=shared.whole,
+        metavar="N",
+        help="steps to drop first; default: 10, or 2 on a CPU without --compile",
+    )
+    parser.add_argument(
+        "--out", type=shared.path, metavar="FILE", help="default: bench.json in the run folder"
+    )
+    speed.add_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    find_config_file(args.config)
+    profile = speed.profile(args)
+    if profile and not profile.exit_on_finished:
+        remedy = "Leave exit_on_finished out."
+        raise UsageError("Profiling is a benchmark's last work.", where=FLAG, remedy=remedy)
+    if world_size() > 1 or "," in (args.device or ""):
+        remedy = "Start it with no launcher, and name one device."
+        raise UsageError("It times one device.", where="odet bench", remedy=remedy)
+    options = Options(
+        overrides=parse_assignments(args.assignments) | speed.settings(args),
+        device=args.device,
+        trust_checkpoint=args.trust_checkpoint,
+        pdb=args.pdb,
+        profile=profile,
+    )
+    request = Request(
+        generated_inputs=args.generated_inputs, steps=args.steps, warmup=args.warmup, out=args.out
+    )
+    run_bench(args.config, request, options)
+    return 0

@@ -1,0 +1,1 @@
+"""What makes a run faster, a module a means. None changes what a checkpoint holds."""
