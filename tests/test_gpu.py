@@ -9,6 +9,10 @@ from conftest import read_json, variant
 from mmcv.parallel import DataContainer, MMDistributedDataParallel, scatter
 
 import odet
+from odet.engine.datasets import build_training_split
+from odet.engine.loader import build_loader
+from odet.engine.model import OnDevice
+from odet.engine.speed.fast_pipeline import speed_up
 
 pytestmark = pytest.mark.gpu
 
@@ -58,3 +62,39 @@ def test_the_cpu_is_chosen_by_device_not_by_flag(cli):
     assert "--device cpu" in cli("train", "tiny.py").output
     assert not Path("work_dirs").exists()
     assert "on cpu" in cli("train", "tiny.py", "--device", "cpu").output
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--amp --fast-loader -o odet_config.channels_last=True",
+        "--amp-level O2 --amp-dtype fp16 --multigrid",
+        "--compile --max-iters 2",
+    ],
+)
+def test_the_faster_paths_train_and_test(cli, flags):
+    config = variant("optimizer = dict(_delete_=True, type='AdamW', lr=1e-3)")
+    trained = cli("train", config, "--work-dir", "run", *flags.split())
+    assert trained.status == 0, trained.output
+    assert cli("test", "run").status == 0
+
+
+def test_nvjpeg_gives_the_pipelines_pixels():
+    cfg, device, batches = odet.load_config("tiny.py"), torch.device("cuda"), []
+    data = build_training_split(cfg)
+    for _ in ("as written", "fast"):
+        batch = build_loader(cfg, "train", data).batch_at(0)
+        batches.append(OnDevice(torch.nn.ReLU(), device).unpack(batch)["img"])
+        speed_up(data, device)
+    assert batch["img"].data[0][0].content.ndim == 1
+    assert (batches[0] - batches[1]).abs().mean() < 0.03
+
+
+def test_the_largest_batch_is_found_within_a_small_share_of_the_memory(cli):
+    torch.cuda.set_per_process_memory_fraction(2**28 / torch.cuda.mem_get_info()[1])
+    try:
+        outcome = cli("bench", "tiny.py", "-o", "data.train.pipeline.2.img_scale=(640,480)")
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert outcome.status == 0, outcome.output
+    assert 2 <= read_json("work_dirs/tiny/bench.json")["largest_batch"] < 1024
