@@ -28,14 +28,17 @@ BCCD = Path(__file__).parents[1] / "configs" / "atss_r18_bccd.py"
 PROBE = Path(__file__).with_name("speed_probe.py")
 
 
-def both_sides(work: str, stock: str, config: Path) -> tuple[dict[str, Any], dict[str, Any], str]:
-    """odet's outcome, stock's, and how their times compare."""
-    ours, theirs = (
-        json.loads(run(python, PROBE, work, side, config).splitlines()[-1])
-        for side, python in (("odet", sys.executable), ("stock", stock))
-    )
-    times = f"{ours['seconds']:.3g} s against {theirs['seconds']:.3g} s"
-    return ours, theirs, f"{theirs['seconds'] / ours['seconds']:.2f} times as fast, {times}"
+def both_sides(work: str, stock: str, config: Path, rounds: int = 3) -> tuple[Any, Any, str]:
+    """odet's outcome, stock's, and how their times compare. They take turns."""
+
+    def probe(side: str, python: str) -> dict[str, Any]:
+        return json.loads(run(python, PROBE, work, side, config).splitlines()[-1])
+
+    outcomes = [(probe("odet", sys.executable), probe("stock", stock)) for _ in range(rounds)]
+    seconds = np.array([[outcome["seconds"] for outcome in pair] for pair in outcomes])
+    ratios, (ours, theirs) = seconds[:, 1] / seconds[:, 0], np.median(seconds, axis=0)
+    speed = f"{np.median(ratios):.2f} times as fast ({ratios.min():.2f} to {ratios.max():.2f})"
+    return outcomes[0][0], outcomes[0][1], f"{speed}, {ours:.3g} s against {theirs:.3g} s"
 
 
 def steps(stock: str, scratch: Path) -> Iterator[str]:
@@ -63,7 +66,7 @@ def scoring(stock: str, scratch: Path) -> Iterator[str]:
         results.append([rows[named == label].tolist() for label in range(classes)])
     (scratch / "results.pkl").write_bytes(pickle.dumps(results))
     config = _coco_config(scratch, boxes, labels, (640, 640))
-    ours, theirs, times = both_sides("scoring", stock, config)
+    ours, theirs, times = both_sides("scoring", stock, config, rounds=1)
     yield f"scoring: {times}; {ours['scores']} and {theirs['scores']}"
 
 

@@ -56,6 +56,8 @@ def test_it_names_a_slow_transform_and_leaves_only_its_results(bench):
 )
 def test_other_kinds_of_run_are_timed(bench, base, settings, flags):
     results, _ = bench(variant(settings, base=base), *flags.split())
+    model = results["timings"]["model"]
+    assert model["ips"] * model["batch_cost"] == pytest.approx(results["batch_size"])
     assert all(timing["ips"] > 0 for timing in results["timings"].values())
     assert len(results["timings"]) == 3 + (base == "tiny.py")  # The other does not validate.
 
@@ -96,6 +98,9 @@ def test_a_profiled_run_stops_and_can_go_on(train):
     names = [event["name"] for event in read_json("out/t.json")["traceEvents"]]
     assert names.count("Optimizer.step#SGD.step") == 2
     assert read_json("run/train_result.json")["progress"]["iter"] == 3
+
+    assert "leave out --max-iters, max_iters and -p" in train("--auto-resume", "-p", options)
+    assert "step 3 to 4" in train("--auto-resume", "--max-iters", 4, "-p", "", status=2)
 
     options = "batch_range=[13,99];tracer_option=OpDetail;exit_on_finished=false;state=CPU"
     output = train("--auto-resume", "-p", options)

@@ -1,6 +1,7 @@
 """Name what limits a run, and the settings that would help."""
 
 import os
+import sys
 from collections.abc import Iterator
 
 import torch
@@ -37,9 +38,10 @@ def _for_the_loader(results: Results, subject: Subject) -> Iterator[str]:
     yield f"{share:.0%} of its time goes to {slowest}."
     if subject.can_load_faster:
         yield "--fast-loader can take this pipeline."
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     busy = torch.get_num_threads() if subject.device.type == "cpu" else 1
     needed = sum(results.transforms.values()) * results.timings["model"].ips
-    workers = min(int(needed) + 1, (os.cpu_count() or 1) - busy)
+    workers = min(int(needed) + 1, cores - busy)
     if workers > subject.loader.num_workers:
         yield f"There are cores for more workers: -o data.workers_per_gpu={workers}."
     elif not subject.can_load_faster:

@@ -18,6 +18,7 @@ from odet.bench.request import Request
 from odet.bench.results import Results
 from odet.bench.timing import Span, Timing
 from odet.cluster.devices import hardware_name
+from odet.config.extras import SPEED_SWITCHES
 from odet.config.load import Loaded
 from odet.reporting.log import logging_to
 from odet.reporting.terminal import say
@@ -58,6 +59,10 @@ class _Bench:
             hardware=hardware_name(self._device),
             batch_size=self._loader.batch_size or 1,
             workload=subject.workload,
+            settings=[
+                *["amp"] * subject.extras.uses_amp,
+                *(name for name in SPEED_SWITCHES if getattr(subject.extras, name)),
+            ],
         )
 
     def run(self) -> Results:
@@ -82,7 +87,10 @@ class _Bench:
         return results
 
     def _training_batches(self) -> Iterator[Any]:
-        replayed = map(_fresh, repeat(self._loader.batch_at(0)))
+        # Past the end, where multigrid is at full size.
+        batch = self._loader.batch_at(len(self._loader) * (self._runner.max_epochs or 1))
+        self._results.picture_size = tuple(self._runner.model.unpack(batch)["img"].shape[-2:])
+        replayed = map(_fresh, repeat(batch))
         yield from self._timed("model", replayed)
         if self._has_data:
             yield from self._timed("both", from_the_start(self._loader))

@@ -8,6 +8,7 @@ import torch
 from odet.bench.results import Workload
 from odet.checks.config import require_trainable
 from odet.checks.datasets import list_paths, require_usable
+from odet.checks.settings import check_settings
 from odet.config.extras import SECTION, Extras, extras_of
 from odet.config.load import Loaded
 from odet.config.sections import Section
@@ -54,7 +55,8 @@ class Subject:
 def prepare(loaded: Loaded, device: torch.device, scratch: Path, *, generates: bool) -> Subject:
     """Changes the config."""
     cfg, root = loaded.cfg, Section.of(loaded.cfg)
-    for finding in loaded.findings:
+    unread = (found for found in check_settings(loaded, 1) if found.code == "unread-setting")
+    for finding in (*loaded.findings, *unread):
         show_finding(loaded.origins.place(finding))
     validates = bool(root.sections("data.val")) and not root.get("no_validate")
     splits = ["train", "val"] if validates else ["train"]

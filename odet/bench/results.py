@@ -26,6 +26,10 @@ class Results:
     hardware: str
     batch_size: int
     workload: Workload | None
+    settings: list[str]
+    """Those for speed that are on."""
+    picture_size: tuple[int, int] = (0, 0)
+    """Height and width of the replayed training batch."""
     timings: dict[str, Timing] = field(default_factory=dict)
     transforms: dict[str, float] = field(default_factory=dict)
     peak_memory: int | None = None
@@ -55,18 +59,16 @@ class Results:
             total = sum(self.transforms.values())
             rows = ([n, _ms(each), f"{each / total:.0%}"] for n, each in self.transforms.items())
             show_columns(["transform", "ms a picture", "share"], rows)
-        say("")
+        height, width = self.picture_size
+        settings = f", with {', '.join(self.settings)}" * bool(self.settings)
+        say(f"\nOn {self.hardware}{settings}. The replayed batch is {width}x{height}.")
         show_columns(
-            [f"{self.batch_size} a step", "steps", "reader ms", "batch ms", "pictures/s"],
-            (
-                [_TITLES.get(name, name), str(one.steps), *map(_ms, costs), f"{one.ips:,.2f}"]
-                for name, one in self.timings.items()
-                for costs in [(one.reader_cost, one.batch_cost)]
-            ),
+            ["", "steps", "pictures a step", "reader ms", "batch ms", "pictures/s"],
+            ([_TITLES.get(name, name), *_cells(timing)] for name, timing in self.timings.items()),
         )
         say("")
         if self.peak_memory:
-            say(f"Peak memory in training: {self.peak_memory / 2**30:.2f} GiB on {self.hardware}.")
+            say(f"Peak memory in training: {self.peak_memory / 2**30:.2f} GiB.")
         if self.largest_batch is not None:
             say(f"The largest batch of the worst pictures that fits: {self.largest_batch}.")
         if (estimate := self.estimate) and self.workload:
@@ -76,6 +78,11 @@ class Results:
         verdict = f"The {self.bottleneck} limits it." if self.bottleneck else "For a faster model:"
         if self.bottleneck or self.advice:
             show_list(verdict, self.advice)
+
+
+def _cells(timing: Timing) -> list[str]:
+    counts = str(timing.steps), f"{timing.pictures / timing.steps:.3g}"
+    return [*counts, _ms(timing.reader_cost), _ms(timing.batch_cost), f"{timing.ips:,.2f}"]
 
 
 def _ms(seconds: float) -> str:

@@ -57,6 +57,8 @@ class Extras(Struct, frozen=True, forbid_unknown_fields=True):
 SHAPING = ("freeze_bn", "ema_decay", "dataloader_drop_last", "multigrid")
 """Those that change what a step does, so that a resumed run must agree on them."""
 
+SPEED_SWITCHES = ("compile", "channels_last", "fast_loader", "multigrid")
+
 NEED_VALIDATION = ("val_loss", "early_stopping", "load_best_model_at_end")
 
 

@@ -45,5 +45,6 @@ def parse_profiler_options(text: str) -> ProfilerOptions:
             is_fit = False
         if not is_fit:
             remedy = f"Give {_FORMS.get(key) or 'one of ' + ', '.join(choices)}."
+            remedy += " A ; separates keys." * ("=" in value)
             raise UsageError(f"{key} cannot be {value!r}.", where=FLAG, remedy=remedy)
     return ProfilerOptions(**values)

@@ -50,6 +50,10 @@ def apply_flags(root: Section, but: Container[str] = ()) -> None:
             _EFFECTS[name](root)
 
 
+def has_cut_data() -> bool:
+    return not set(flags_on()).isdisjoint(DATA_CUTTING_FLAGS)
+
+
 def limit(root: Section, name: str) -> int:
     """How much counts as little: `debug_config`'s number, or the default."""
     given = root.get("debug_config", {})

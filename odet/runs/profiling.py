@@ -88,7 +88,7 @@ class Profiler:
         with staged(self._file) as file:
             running.export_chrome_trace(str(file))
         where = self._device if self._of_device else "cpu"
-        say(f"Steps {self._first + 1} to {self._done}, in ms of each operator's own on {where}:")
+        say(f"Steps {self._first + 1} to {self._done}, in ms on {where}, without nested calls:")
         show_columns(["operator", *_COLUMNS], self._rows(running.events() or ()))
         say(f"Wrote {self._file}, which Perfetto or chrome://tracing opens.")
 
@@ -107,17 +107,22 @@ class Profiler:
 
 
 @contextmanager
-def profiling(runner: Any, options: ProfilerOptions | None, folder: Path) -> Iterator[None]:
+def profiling(
+    runner: Any, options: ProfilerOptions | None, folder: Path, max_iters: int | None
+) -> Iterator[None]:
     """Profile rank 0 of the run that takes place inside."""
     if options is None or runner.rank != 0:
         yield
         return
     start, end = options.batch_range
     steps = runner.max_iters or runner.max_epochs * len(runner.train_loader)
+    steps = min(steps, max_iters or steps)
     if not (runner.iter < end and start < steps):
         message = f"The run goes from step {runner.iter:,} to {steps:,}."
         raise UsageError(message, where=FLAG, remedy="Give a batch_range within that.")
     with closing(Profiler(options, runner.model.output_device, folder)) as profiler:
+        if options.exit_on_finished:
+            say(f"The run stops after its profile, with max_iters set to {steps:,}.", "yellow")
         runner.register_hook(_ProfilerHook(profiler), "BELOW_NORMAL")  # Before any evaluation.
         yield
 

@@ -123,6 +123,8 @@ def compare_experiments(saved: Checkpoint, settings: dict[str, str], *, must_mat
 
 def explain_finished(folder: RunFolder, start: Start, root: Section) -> None:
     say(f"{folder.path} holds a finished run: there is nothing to do.")
+    if folder.result().get("stop_reason") == "max_iters":
+        say("It stopped early. To go on, raise or leave out --max-iters, max_iters and -p.")
     if start.checkpoint is None:
         return
     stored = start.checkpoint.state.get("settings", {})

@@ -1,17 +1,14 @@
 """A real training run: settle the config, decide how to start, build, run."""
 
 import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import timedelta
 from pathlib import Path
 
 import torch
 from mmcv import Config
 
 from odet.checks.config import check_savable, require_trainable
-from odet.checks.crashes import diagnose
 from odet.checks.data.configured import check_configured
 from odet.checks.datasets import require_data, require_usable
 from odet.checks.model.weights import check_initial_weights
@@ -21,8 +18,8 @@ from odet.checks.space import check_run_space, check_space
 from odet.cluster.devices import refuse_job_without_gpu
 from odet.cluster.launchers import world_size
 from odet.cluster.odps import check_on_bucket, on_bucket
-from odet.cluster.ranks import from_main, if_stuck, is_main, meet
-from odet.cluster.signals import Preempted, sigterm
+from odet.cluster.ranks import from_main, is_main, meet
+from odet.cluster.signals import sigterm
 from odet.config.extras import extras_of
 from odet.config.load import Loaded
 from odet.config.outputs import CheckpointFiles, output_folders
@@ -30,33 +27,25 @@ from odet.config.sections import Section
 from odet.config.settings import DEBUG_FOLDER, scale_learning_rate
 from odet.data.selection import forget_folders
 from odet.debug.confine import confine_outputs
-from odet.debug.effects import DATA_CUTTING_FLAGS, apply_flags
+from odet.debug.effects import apply_flags, has_cut_data
 from odet.engine.build import build_runner
 from odet.engine.datasets import build_datasets, used_splits
-from odet.engine.preemption import InterimSaves
-from odet.engine.runner import CHECKPOINT_PRIORITY, Runner
+from odet.engine.runner import Runner
 from odet.engine.seeding import draw_seed
 from odet.engine.speed.fast_pipeline import check_fast_loader
-from odet.engine.speed.precision import half_type
 from odet.engine.state import least_checkpoint_size
 from odet.findings import Finding, OdetError, UsageError
-from odet.flags import flags_on, on_odps
-from odet.reporting.bars import progress_bars
+from odet.flags import on_odps
 from odet.reporting.log import logging_to
-from odet.reporting.progress import ProgressHook
 from odet.reporting.terminal import say
-from odet.runs.analysis import Analyst
-from odet.runs.ending import FINAL_FILE, BestAtEnd, export_if_asked, write_own_report
+from odet.runs.driving import cause_of, drive
 from odet.runs.exporting import require_exportable
-from odet.runs.files import write_text
 from odet.runs.folder import RunFolder, workspace_for
 from odet.runs.gate import Gate
 from odet.runs.mirror import BACKLOG
 from odet.runs.options import Options
 from odet.runs.profiling import profiling
-from odet.runs.publishing import PublishHook
-from odet.runs.result import ResultHook
-from odet.runs.result_file import LABELS_FILE, find_checkpoint, record_early_failure
+from odet.runs.result_file import find_checkpoint, record_early_failure
 from odet.runs.session import ending_together, real_session, timestamp
 from odet.runs.start import Start, compare_experiments, decide_start, explain_finished
 
@@ -116,13 +105,13 @@ def _train_in(
             steps = len(runner.train_loader)
             gate.report(check_schedule(gate.as_written, steps), may_stop=not goes_on)
         runner.timestamp = stamp
-        with profiling(runner, options.profile, folder.local):
+        with profiling(runner, options.profile, folder.local, extras_of(Section.of(cfg)).max_iters):
             if is_main():
                 gate.report(_check_space(folder, cfg, runner))
                 _make_room(folder, start, stamp, options)
             meet()
             del start  # Its checkpoint may be gigabytes.
-            return _run(runner, cfg, name, folder)
+            return drive(runner, cfg, name, folder)
 
 
 @contextmanager
@@ -133,7 +122,7 @@ def _recording_failure(folder: RunFolder, cfg: Config, name: str, start: Start) 
     except Exception as error:
         is_another = isinstance(error, OdetError) and error.finding.code == "run-changed"
         if is_main() and not is_another and (start.is_automatic or not folder.checkpoints()):
-            record_early_failure(folder.local, name, error, _cause(error, cfg))
+            record_early_failure(folder.local, name, error, cause_of(error, cfg))
         raise
 
 
@@ -161,13 +150,9 @@ def _settle_config(cfg: Config, name: str, options: Options) -> Path:
     cfg.work_dir = str(options.run_folder(name, cfg.get("work_dir")))
     for hook, setting in output_folders(root):
         hook.set(setting, str(on_bucket(Path(hook.get(setting)))))
-    if _has_cut_data():
+    if has_cut_data():
         confine_outputs(root, Path(cfg.work_dir, DEBUG_FOLDER))
     return Path(cfg.work_dir)
-
-
-def _has_cut_data() -> bool:
-    return not set(flags_on()).isdisjoint(DATA_CUTTING_FLAGS)
 
 
 def _settle_seed(cfg: Config, start: Start) -> None:
@@ -216,67 +201,3 @@ def _make_room(folder: RunFolder, start: Start, stamp: str, options: Options) ->
     named = None if start.is_automatic else start.checkpoint
     if named and (place := folder.set_aside(named, stamp)):
         say(f"The checkpoints that this run replaces are now in {place}.", "yellow")
-
-
-def _run(runner: Runner, cfg: Config, name: str, folder: RunFolder) -> str:
-    config_file, log_file = folder.config_file(name), folder.path / f"{runner.timestamp}.log"
-    keeps_best = any(getattr(hook, "save_best", None) for hook in runner.hooks)
-    analyst = Analyst(folder.local, keeps_best=keeps_best)
-    result = ResultHook(folder.local, name, config_file, log_file, analyst)
-    if is_main():
-        labels = enumerate(runner.meta["CLASSES"])
-        write_text(config_file, runner.meta["config"])
-        write_text(folder.local / LABELS_FILE, "".join(f"{n} {label}\n" for n, label in labels))
-        runner.register_hook(analyst, CHECKPOINT_PRIORITY)
-        runner.register_hook(result, CHECKPOINT_PRIORITY)
-    loads_best = extras_of(Section.of(cfg)).load_best_model_at_end and not cfg.get("no_validate")
-    if loads_best:
-        runner.register_hook(BestAtEnd(), "HIGHEST")
-    interim = InterimSaves(cfg.get("checkpoint_minutes"), folder.checkpoint_files.names)
-    runner.register_hook(interim, "LOWEST")
-    runner.register_hook(PublishHook(folder.workspace, result), "LOWEST")
-    runner.logger.info("%s\n%s", runner.meta["env_info"], runner.meta["config"])
-    where = _devices(runner) + _precision(cfg, runner)
-    say(f"Training {name} on {where} with seed {cfg.seed}. Log: {log_file}", "bold")
-
-    def record_failure(error: BaseException) -> None:
-        if is_main():
-            result.fail(runner, error, _cause(error, cfg))
-        folder.workspace.publish(wait=True)
-
-    started = time.monotonic()
-    try:
-        with if_stuck(record_failure), ending_together(cfg), progress_bars() as bars:
-            interval = (cfg.get("log_config") or {}).get("interval", 50)
-            runner.register_hook(ProgressHook(bars, interval), "BELOW_NORMAL")
-            runner.run_workflow()
-    except BaseException as error:
-        record_failure(error)
-        if not isinstance(error, Exception) and result.newest:
-            say(f"A resumed run will go on from {folder.path / result.newest['weights']}.")
-        raise
-    if is_main():
-        exported = export_if_asked(cfg, folder.local, result.best or result.newest)
-        folder.workspace.publish(wait=True)  # The result lists only what has arrived.
-        result.finish(runner, folder.local / FINAL_FILE if loads_best else None, exported)
-        if not _has_cut_data():  # Its folder is a rehearsal's too, which has a page of that name.
-            write_own_report(cfg, folder.local)
-    best = f" Best: {result.best['weights']}, {result.best['score']:.4f}." if result.best else ""
-    early = f", by {runner.stop_reason} after step {runner.iter:,}" if runner.stop_reason else ""
-    return f"Finished in {timedelta(seconds=round(time.monotonic() - started))}{early}.{best}"
-
-
-def _cause(error: BaseException, cfg: Config) -> str:
-    if isinstance(error, Exception):
-        return str(diagnose(error, cfg))
-    return "It got SIGTERM." if isinstance(error, Preempted) else "It was stopped."
-
-
-def _devices(runner: Runner) -> str:
-    device = runner.model.output_device
-    return str(device) if runner.world_size == 1 else f"{runner.world_size} x {device.type}"
-
-
-def _precision(cfg: Config, runner: Runner) -> str:
-    half = half_type(extras_of(Section.of(cfg)), runner.model.output_device)
-    return {None: "", torch.bfloat16: " in bf16", torch.float16: " in fp16"}[half]

@@ -8,7 +8,7 @@ from mmcv.runner import HOOKS, TensorboardLoggerHook
 from odet.components.folder_dataset import COCO_METRICS, VOC_METRICS
 from odet.config import splits
 from odet.config.components import is_kind
-from odet.config.extras import SECTION, set_extra
+from odet.config.extras import SECTION, SPEED_SWITCHES, set_extra
 from odet.config.recipes.choices import Choice
 from odet.config.recipes.recipe import Recipe, listed
 from odet.config.recipes.timing import counts_in_epochs
@@ -26,7 +26,7 @@ COPIED = {
             *("max_iters", "val_loss", "load_best_model_at_end"),
             *("freeze_bn", "dataloader_drop_last", "export"),
             *("amp", "amp_level", "amp_dtype", "amp_loss_scale", "amp_keep_fp32"),
-            *("compile", "channels_last", "fast_loader", "multigrid"),
+            *SPEED_SWITCHES,
         )
     },
 }

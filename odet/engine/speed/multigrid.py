@@ -46,9 +46,10 @@ class Cycles:
         drops = rate.get("step") or ()
         if epochs is None or (drops and not rate.get("by_epoch", True)):
             raise _unfit("It shortens epochs, and this schedule counts steps.", "Count in epochs.")
-        if longest_side(root) is None or root.get("model").get("input_size"):
-            reason = "The pictures' size is not the training pipeline's to change."
-            raise _unfit(reason, "Use a pipeline with img_scale, and a model with no input_size.")
+        if root.get("model").get("input_size"):
+            raise _unfit("The model has an input_size of its own.", "Choose another model.")
+        if longest_side(root) is None:
+            raise _unfit("No training transform has an img_scale to change.", "Add a Resize.")
         drops = range(drops, epochs, drops) if isinstance(drops, int) else drops
         ends = tuple(drop / epochs for drop in sorted(drops) if 0 < drop < epochs)
         return cls(epochs, ends or (_CYCLING_SHARE,))
