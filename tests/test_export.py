@@ -40,6 +40,8 @@ def untrained(base, settings):
     for layer in (part for part in model.modules() if isinstance(part, torch.nn.BatchNorm2d)):
         layer.momentum = None
         layer.weight.data /= 3  # Or the many random layers would blow rounding up.
+    for layer in model.bbox_head.multi_level_conv_reg if "yolox" in base else ():
+        layer.weight.data /= 100  # Its sides are unbounded exponentials, as is their rounding.
     pixels = torch.rand(2, 3, 160, 160) * 255  # Not every family normalises them alike.
     model.forward_dummy(
         pixels if "yolox" in base else pixels - 128 if "caffe" in base else pixels / 60 - 2
