@@ -28,14 +28,15 @@ def after_warmup(step):
     return (step - WARMUP) / (TOTAL - WARMUP)
 
 
-class Idle(torch.nn.Linear):
-    def train_step(self, batch, optimizer):
-        self.rates.append(optimizer.param_groups[0]["lr"])
-        return {}
-
-
 def rates(**settings):
     """Of MMCV's own loop, with the compiled schedule."""
+
+    # At the top, it would make the checks of all tests take this file for a user's code.
+    class Idle(torch.nn.Linear):
+        def train_step(self, batch, optimizer):
+            self.rates.append(optimizer.param_groups[0]["lr"])
+            return {}
+
     cfg = load_config(TrainingConfig(model="tiny.py", epoch_num=EPOCHS, **settings))
     model = Idle(1, 1)
     model.rates = []
