@@ -7,8 +7,10 @@ import torch
 from conftest import recipe, same_weights, variant
 
 from odet import load_config
+from odet.config.extras import Extras
 from odet.engine.build import build_runner
 from odet.engine.datasets import build_datasets
+from odet.engine.speed.kernels import tune
 from odet.engine.speed.precision import cpu_has_bf16
 
 ADAM = "optimizer = dict(_delete_=True, type='AdamW', lr=1e-3)"
@@ -150,3 +152,28 @@ def test_a_steps_loss_terms_leave_the_device_together():
         total, logged = model._parse_losses(terms)
     assert (total, logged) == (5, {"loss_a": 2, "loss_b": 3, "acc": 1, "loss": 5})
     assert "aten::item" not in {event.name for event in profile.events()}
+
+
+@pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="needs MKL")
+@pytest.mark.parametrize(
+    ("size", "settings", "is_taken"),
+    [
+        ((45, 46), {}, True),
+        ((16, 131), {"bias": False}, True),
+        ((15, 16), {}, False),
+        ((45, 46), {"dilation": 2}, False),
+    ],
+)
+def test_large_convolutions_give_torchs_outputs_and_gradients(size, settings, is_taken):
+    torch.manual_seed(0)
+    conv = torch.nn.Conv2d(256, 260, 3, padding=1, **settings)
+    maps = torch.randn(2, 256, *size, requires_grad=True)
+    weights = torch.randn_like(plain := conv(maps))
+    tune(conv, Extras(), torch.device("cpu"))
+    tuned = conv(maps)
+    assert ("Convolution" not in tuned.grad_fn.name(), tuned.is_contiguous()) == (is_taken, True)
+    both = (
+        [y, *torch.autograd.grad(y, [maps, *conv.parameters()], weights)] for y in (plain, tuned)
+    )
+    for expected, actual in zip(*both, strict=True):
+        assert (expected - actual).abs().max() <= 5e-5 * expected.abs().max()

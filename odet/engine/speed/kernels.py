@@ -7,16 +7,15 @@ from torch import nn
 from torch.optim import Adam, AdamW, Optimizer
 
 from odet.config.extras import Extras
+from odet.engine.speed import winograd
 from odet.engine.speed.parts import Forward, map_tensors, parts, wrap_forward
 from odet.engine.speed.precision import mix_precision
 
 
 def tune(model: nn.Module, extras: Extras, device: torch.device) -> None:
     """Apply a config's precision, layout and compilation."""
-    if device.type == "cpu" and torch.backends.mkldnn.is_available() and not extras.compile:
-        for pool in (layer for layer in model.modules() if type(layer) is nn.MaxPool2d):
-            if pool.dilation == 1 and not (pool.ceil_mode or pool.return_indices):
-                wrap_forward(pool, _pooling_with_onednn)
+    if device.type == "cpu" and not extras.compile:
+        _tune_for_cpu(model)
     mix_precision(model, extras, device)
     for part in parts(model, steady_only=True):
         if extras.channels_last:
@@ -25,12 +24,37 @@ def tune(model: nn.Module, extras: Extras, device: torch.device) -> None:
             wrap_forward(part, _compiled_for_training)
 
 
+def _tune_for_cpu(model: nn.Module) -> None:
+    for layer in model.modules():
+        if torch.backends.mkl.is_available() and winograd.suits(layer):
+            wrap_forward(layer, _convolving_by_winograd)
+        is_pool = type(layer) is nn.MaxPool2d and torch.backends.mkldnn.is_available()
+        if is_pool and layer.dilation == 1 and not (layer.ceil_mode or layer.return_indices):
+            wrap_forward(layer, _pooling_with_onednn)
+
+
+def _is_plain(maps: torch.Tensor) -> bool:
+    """In single precision, in the usual layout, and not on its way into an export."""
+    is_usual = maps.dtype == torch.float32 and maps.ndim == 4 and maps.is_contiguous()
+    is_traced = torch.jit.is_tracing()  # type: ignore[attr-defined]
+    return is_usual and maps.numel() > 0 and not (is_traced or torch.is_autocast_enabled("cpu"))
+
+
+def _convolving_by_winograd(forward: Forward) -> Forward:
+    def run(conv: nn.Conv2d, maps: torch.Tensor) -> torch.Tensor:
+        # A hook may have changed the layer since.
+        if _is_plain(maps) and winograd.suits(conv) and winograd.pays(maps):
+            return winograd.convolve(maps, conv.weight, conv.bias)
+        return forward(conv, maps)
+
+    return run
+
+
 def _pooling_with_onednn(forward: Forward) -> Forward:
     """In a frozen stem, and in inference. torch's own CPU kernel takes five times as long."""
 
     def run(pool: nn.MaxPool2d, maps: torch.Tensor) -> torch.Tensor:
-        is_plain = maps.dtype == torch.float32 and maps.ndim == 4 and maps.is_contiguous()
-        if maps.requires_grad or not (is_plain and maps.numel()) or torch.jit.is_tracing():  # type: ignore[attr-defined]
+        if maps.requires_grad or not _is_plain(maps):
             return forward(pool, maps)
         return forward(pool, maps.to_mkldnn()).to_dense()
 
