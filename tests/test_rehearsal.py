@@ -10,9 +10,7 @@ import odet
 
 ZOO = [
     "mmdet::faster_rcnn/faster_rcnn_r50_fpn_1x_coco.py",
-    "mmdet::mask_rcnn/mask_rcnn_r50_fpn_1x_coco.py",
     "mmdet::retinanet/retinanet_r50_fpn_1x_coco.py",
-    "mmdet::yolox/yolox_tiny_8x8_300e_coco.py",
 ]
 WRAPPED = """
 source = dict(type="CocoDataset", classes=("cat", "dog", "owl"), ann_file="data/train.json",

@@ -120,7 +120,7 @@ def test_only_scripts_and_incomplete_bases_are_left_out():
         (["tiny.py", "tiny_yolox.py", "--debug", "--pdb"], "--pdb"),
         (["tiny.py", "tiny_yolox.py", "--debug", "--nproc", "2"], "--nproc"),
         (["", "--debug"], "no such config"),
-        (["data", "--debug"], "no .py file"),
+        (["data", "--debug"], "no .py or .yaml file"),
         (["mmdet::_base_", "--debug"], "only bases"),
     ],
 )

@@ -1,8 +1,6 @@
 """Take some of a folder's splits as one, or a share of them."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,30 +9,13 @@ from odet.data.balancing import balanced_splits
 from odet.data.formats.coco import SHARED_ANNOTATION_ID
 from odet.data.layouts import read_folder
 from odet.data.names import words
+from odet.data.remembering import known_folders
 from odet.data.splits import Split
 from odet.findings import OdetError, did_you_mean
 
-_Folders = dict[tuple[Path, Path | None], list[Split]]
-_remembered: ContextVar[_Folders | None] = ContextVar("folders", default=None)
-
-
-@contextmanager
-def remembering_folders() -> Iterator[None]:
-    """A run asks for its folder's splits many times before it starts."""
-    token = _remembered.set({})
-    try:
-        yield
-    finally:
-        _remembered.reset(token)
-
-
-def forget_folders() -> None:
-    (_remembered.get() or {}).clear()
-
 
 def splits_in(folder: Path, pictures: Path | None) -> list[Split]:
-    known = _remembered.get()
-    known = {} if known is None else known
+    known = known_folders()
     if (folder, pictures) not in known:
         try:
             known[folder, pictures] = read_folder(folder, pictures, keep_records=True)[0]

@@ -8,6 +8,7 @@ from odet.checks.crashes import diagnose
 from odet.cluster.launchers import adopt_launcher
 from odet.cluster.odps import odps_init
 from odet.config.load import ConfigSource, Loaded, config_name, load
+from odet.data.remembering import remembering_folders
 from odet.findings import OdetError, RankFailedError, UsageError
 from odet.flags import environment_restored, flags_on, on_odps
 from odet.reporting.debugger import post_mortem
@@ -25,8 +26,6 @@ def start_training(source: ConfigSource, options: Options) -> Path:
 @contextmanager
 def run_environment() -> Iterator[None]:
     """Link the bucket under ODPS, and put flags and environment back afterwards."""
-    from odet.data.selection import remembering_folders  # OpenCV would slow `--help` down.
-
     flags_on()  # A bad value is refused before any slow import.
     with environment_restored(), remembering_folders():
         adopt_launcher()

@@ -25,7 +25,7 @@ from odet.config.load import Loaded
 from odet.config.outputs import CheckpointFiles, output_folders
 from odet.config.sections import Section
 from odet.config.settings import DEBUG_FOLDER, scale_learning_rate
-from odet.data.selection import forget_folders
+from odet.data.remembering import forget_folders
 from odet.debug.confine import confine_outputs
 from odet.debug.effects import apply_flags, has_cut_data
 from odet.engine.build import build_runner
