@@ -2,6 +2,7 @@ import contextlib
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -22,6 +23,9 @@ from odet.flags import FLAG_NAMES, environment_restored
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # Threads that outnumber the cores spin against each other.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+# A shell starts background jobs with Ctrl-C ignored, which the tests' processes would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 odet.setup()  # Test modules import MMCV as they are collected.
 
