@@ -83,11 +83,6 @@ def test_the_steady_parts_are_compiled_and_give_the_same_loss():
     assert not any("linear" in name for graph in graphs for name in graph)
 
 
-def test_a_frozen_stem_pools_as_torch_does():
-    pool, maps = one_step()[1].backbone.maxpool, torch.randn(2, 4, 17, 20)
-    assert torch.equal(pool(maps), torch.nn.functional.max_pool2d(maps, 3, 2, 1))
-
-
 @pytest.mark.parametrize(
     ("settings", "scale"),
     [

@@ -1,5 +1,7 @@
 """Have torch compute the same model with faster kernels."""
 
+from functools import partial
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -7,7 +9,7 @@ from torch import nn
 from torch.optim import Adam, AdamW, Optimizer
 
 from odet.config.extras import Extras
-from odet.engine.speed import winograd
+from odet.engine.speed import pointwise, winograd
 from odet.engine.speed.parts import Forward, map_tensors, parts, wrap_forward
 from odet.engine.speed.precision import mix_precision
 
@@ -25,10 +27,13 @@ def tune(model: nn.Module, extras: Extras, device: torch.device) -> None:
 
 
 def _tune_for_cpu(model: nn.Module) -> None:
+    if not torch.backends.mkldnn.is_available():
+        return
     for layer in model.modules():
-        if torch.backends.mkl.is_available() and winograd.suits(layer):
-            wrap_forward(layer, _convolving_by_winograd)
-        is_pool = type(layer) is nn.MaxPool2d and torch.backends.mkldnn.is_available()
+        for method in (pointwise, winograd):
+            if torch.backends.mkl.is_available() and method.suits(layer):
+                wrap_forward(layer, partial(_convolving_by, method))
+        is_pool = type(layer) is nn.MaxPool2d
         if is_pool and layer.dilation == 1 and not (layer.ceil_mode or layer.return_indices):
             wrap_forward(layer, _pooling_with_onednn)
 
@@ -40,11 +45,11 @@ def _is_plain(maps: torch.Tensor) -> bool:
     return is_usual and maps.numel() > 0 and not (is_traced or torch.is_autocast_enabled("cpu"))
 
 
-def _convolving_by_winograd(forward: Forward) -> Forward:
+def _convolving_by(method: ModuleType, forward: Forward) -> Forward:
     def run(conv: nn.Conv2d, maps: torch.Tensor) -> torch.Tensor:
         # A hook may have changed the layer since.
-        if _is_plain(maps) and winograd.suits(conv) and winograd.pays(maps):
-            return winograd.convolve(maps, conv.weight, conv.bias)
+        if _is_plain(maps) and method.suits(conv) and method.pays(maps):
+            return method.convolve(maps, conv.weight, conv.bias)
         return forward(conv, maps)
 
     return run

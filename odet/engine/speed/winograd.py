@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from odet.engine.speed import pointwise
+
 # Below these, the transforms cost more than they save.
 _LEAST_CHANNELS, _LEAST_SIDE, _LEAST_PIXELS = 256, 16, 4096
 
@@ -53,8 +55,10 @@ def convolve(maps: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     tiles = pixels.reshape(-1, channels).index_select(0, in_tiles)
 
     tiles = _transformed(_OF_INPUT, tiles.view(36, -1)).view(36, -1, channels)
-    kernels = _transformed(_OF_KERNEL, weight.reshape(-1, 9).T).view(36, filters, channels)
-    outputs = _transformed(_OF_OUTPUT, (tiles @ kernels.mT).view(36, -1))
+    taps = weight.reshape(-1, 9).T.contiguous()
+    kernels = _transformed(_OF_KERNEL, taps).view(36, filters, channels)
+    products = torch.stack(list(map(pointwise.linear, tiles, kernels)))
+    outputs = _transformed(_OF_OUTPUT, products.view(36, -1))
 
     outputs = outputs.view(4, 4, count, rows, columns, filters).permute(2, 3, 0, 4, 1, 5)
     outputs = outputs.reshape(count, rows * 4, columns * 4, filters)[:, :height, :width]
@@ -64,4 +68,6 @@ def convolve(maps: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def _transformed(along_one_axis: tuple[tuple[float, ...], ...], tiles: Tensor) -> Tensor:
     """`tiles` has a row for each place in a tile."""
     matrix = tiles.new_tensor(along_one_axis)
-    return torch.kron(matrix, matrix) @ tiles
+    new_side, side = matrix.shape
+    halfway = (matrix @ tiles.view(side, -1)).view(new_side, side, -1)
+    return torch.bmm(matrix.expand(new_side, -1, -1), halfway).flatten(0, 1)
