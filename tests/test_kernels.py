@@ -72,6 +72,16 @@ def steps_behind(output):
     return output.grad_fn.name(), getattr(output.grad_fn, "_saved_dilation", None)
 
 
+def test_a_blank_region_stays_exactly_zero_and_keeps_its_gradient():
+    torch.manual_seed(0)
+    maps, conv = torch.randn(2, 8, 13, 13), nn.Conv2d(8, 8, 3, padding=1, bias=False)
+    maps[0, :, 2:] = maps[1, :, :, :7] = 0
+    inputs = maps.requires_grad_(), conv.weight
+    ours, theirs = winograd.convolve(*inputs, None), conv(maps)
+    assert torch.equal(ours == 0, theirs == 0)
+    assert_same_with_gradients(ours, theirs, inputs, inputs)
+
+
 def test_a_layer_that_a_hook_has_changed_obeys_the_change():
     conv, maps = tuned(nn.Conv2d(256, 256, 3, padding=1)), torch.randn(1, 256, 64, 64)
     conv.dilation = conv.padding = (2, 2)

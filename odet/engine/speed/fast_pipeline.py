@@ -152,7 +152,8 @@ class Resize(stock.Resize):
         pixels = mmcv.imresize(
             pixels, (width, height), interpolation=self.interpolation, backend=self.backend
         )
-        results[_SOURCE] = np.stack(cv2.split(pixels))  # torch transposes bytes far more slowly.
+        results[_SOURCE] = planes = np.empty((3, height, width), np.uint8)
+        cv2.split(pixels, list(planes))  # torch transposes bytes far more slowly.
 
 
 def _decoded(jpeg: bytes, factor: float) -> np.ndarray | None:

@@ -36,11 +36,13 @@ def decodes_jpegs(device: torch.device) -> bool:
 
 def assemble(pictures: Sequence[RawPicture], device: torch.device) -> Tensor:
     height, width = np.max([picture.padded_size for picture in pictures], axis=0)
-    batch = torch.zeros(len(pictures), 3, height, width, device=device)
+    batch = torch.empty(len(pictures), 3, height, width, device=device)
     for slot, picture in zip(batch, pictures, strict=True):
         planes, is_rgb = _planes(picture, device)
         axes = picture.flipped + (0,) * (is_rgb != picture.norm["to_rgb"])
-        inside = slot[:, : picture.size[0], : picture.size[1]]
+        rows, columns = picture.size
+        slot[:, rows:] = slot[:, :rows, columns:] = 0
+        inside = slot[:, :rows, :columns]
         inside.copy_(planes.flip(axes) if axes else planes)
         mean, spread = (
             torch.from_numpy(picture.norm[name]).to(device, non_blocking=True)[:, None, None]

@@ -5,7 +5,7 @@ Each 6x6 tile of the input gives 4x4 outputs. Errors are about 1e-5 of the large
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
+from torch.nn.functional import max_pool2d, pad
 
 from odet.engine.speed import pointwise
 
@@ -62,6 +62,7 @@ def convolve(maps: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
     outputs = outputs.view(4, 4, count, rows, columns, filters).permute(2, 3, 0, 4, 1, 5)
     outputs = outputs.reshape(count, rows * 4, columns * 4, filters)[:, :height, :width]
+    _clear_blanks(outputs, maps)
     return (outputs if bias is None else outputs + bias).permute(0, 3, 1, 2).contiguous()
 
 
@@ -71,3 +72,12 @@ def _transformed(along_one_axis: tuple[tuple[float, ...], ...], tiles: Tensor) -
     new_side, side = matrix.shape
     halfway = (matrix @ tiles.view(side, -1)).view(new_side, side, -1)
     return torch.bmm(matrix.expand(new_side, -1, -1), halfway).flatten(0, 1)
+
+
+def _clear_blanks(outputs: Tensor, maps: Tensor) -> None:
+    """Rounding spreads over a tile, into outputs that see only zeros.
+
+    A few layers on, that noise is positive but has a square of 0, and a norm's gradient is NaN.
+    """
+    is_blank = max_pool2d(maps.detach().abs().amax(1), 3, 1, 1) == 0
+    outputs.detach()[is_blank] = 0  # Their gradient stays.
