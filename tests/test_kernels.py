@@ -12,8 +12,6 @@ from odet.config.extras import Extras
 from odet.engine.speed import pointwise, winograd
 from odet.engine.speed.kernels import tune
 
-pytestmark = pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="tuned for x86")
-
 
 @pytest.fixture(autouse=True)
 def one_thread():
@@ -45,6 +43,7 @@ def test_a_method_convolves_maps_of_any_shape(method, side, sizes):
     assert_same_with_gradients(method.convolve(*inputs), conv(maps), inputs, inputs)
 
 
+@pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="tuned for x86")
 @pytest.mark.parametrize(
     ("settings", "is_replaced"),
     [

@@ -29,9 +29,10 @@ def tune(model: nn.Module, extras: Extras, device: torch.device) -> None:
 def _tune_for_cpu(model: nn.Module) -> None:
     if not torch.backends.mkldnn.is_available():
         return
+    methods = (pointwise, winograd) if torch.backends.mkl.is_available() else ()
     for layer in model.modules():
-        for method in (pointwise, winograd):
-            if torch.backends.mkl.is_available() and method.suits(layer):
+        for method in methods:
+            if method.suits(layer):
                 wrap_forward(layer, partial(_convolving_by, method))
         is_pool = type(layer) is nn.MaxPool2d
         if is_pool and layer.dilation == 1 and not (layer.ceil_mode or layer.return_indices):

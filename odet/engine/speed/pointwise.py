@@ -7,7 +7,7 @@ same at any dilation.
 import torch
 from torch import Tensor, nn
 
-_LEAST_VALUES = 2**17  # Below this, setting up oneDNN costs more than it saves.
+_LEAST_VALUES = 2**17  # oneDNN prepares a kernel for each shape, so small maps stay with MKL.
 
 
 def suits(conv: nn.Module) -> bool:
