@@ -1,6 +1,7 @@
 """A model that is tuned for the CPU computes what torch's own layers do."""
 
 from copy import deepcopy
+from pathlib import Path
 
 import pytest
 import torch
@@ -91,3 +92,31 @@ def test_a_layer_that_a_hook_has_changed_obeys_the_change():
 def test_a_frozen_stem_pools_as_torch_does():
     pool, maps = nn.MaxPool2d(3, 2, 1), torch.randn(2, 4, 17, 20)
     assert torch.equal(tuned(pool)(maps), pool(maps))
+
+
+@pytest.mark.parametrize("instructions", ["AVX2", "ALL"])
+def test_narrow_strided_convolutions_get_true_gradients_in_channels_last(python, instructions):
+    outcome = python(Path(__file__).with_name("narrow_layers.py"), ONEDNN_MAX_CPU_ISA=instructions)
+    assert outcome.status == 0, outcome.output
+
+
+def test_a_narrow_strided_convolution_is_kept_from_the_compiler():
+    compiled = []
+
+    def backend(graph, inputs):
+        compiled.extend(tuple(one.shape) for one in inputs if isinstance(one, nn.Parameter))
+        return graph
+
+    class Backbone(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stem, self.narrow = nn.Conv2d(3, 4, 3, bias=False), nn.Conv2d(4, 32, 1, 2)
+
+        def forward(self, images):
+            return self.narrow(self.stem(images))
+
+    tune(model := nn.Sequential(Backbone()), Extras(compile=True), torch.device("cpu"))
+    with torch.compiler.set_stance(force_backend=backend):
+        model(torch.randn(2, 3, 16, 16))
+    torch.compiler.reset()
+    assert compiled == [(4, 3, 3, 3)]

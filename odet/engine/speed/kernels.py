@@ -10,18 +10,21 @@ from torch.optim import Adam, AdamW, Optimizer
 
 from odet.config.extras import Extras
 from odet.engine.speed import pointwise, winograd
-from odet.engine.speed.parts import Forward, map_tensors, parts, wrap_forward
+from odet.engine.speed.channels_last import in_channels_last, protect_narrow_convolutions
+from odet.engine.speed.parts import Forward, parts, wrap_forward
 from odet.engine.speed.precision import mix_precision
 
 
 def tune(model: nn.Module, extras: Extras, device: torch.device) -> None:
     """Apply a config's precision, layout and compilation."""
-    if device.type == "cpu" and not extras.compile:
-        _tune_for_cpu(model)
+    if device.type == "cpu":
+        protect_narrow_convolutions(model)
+        if not extras.compile:
+            _tune_for_cpu(model)
     mix_precision(model, extras, device)
     for part in parts(model, steady_only=True):
         if extras.channels_last:
-            wrap_forward(part, _channels_last)
+            wrap_forward(part, in_channels_last)
         if extras.compile:
             wrap_forward(part, _compiled_for_training)
 
@@ -63,18 +66,6 @@ def _pooling_with_onednn(forward: Forward) -> Forward:
         if maps.requires_grad or not _is_plain(maps):
             return forward(pool, maps)
         return forward(pool, maps.to_mkldnn()).to_dense()
-
-    return run
-
-
-def _channels_last(forward: Forward) -> Forward:
-    """Only maps inside a part: code between the parts calls `view`, which would fail on them."""
-
-    def turn(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.contiguous(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
-
-    def run(*args: Any, **kwargs: Any) -> Any:
-        return map_tensors(torch.Tensor.contiguous, forward(*map_tensors(turn, args), **kwargs))
 
     return run
 
