@@ -16,7 +16,7 @@ import numpy as np
 
 import odet
 from odet.config.zoo import Entry, published_entries
-from odet.rehearsal.many_configs import import_all
+from odet.rehearsal.processes import import_all
 
 RESULTS = Path(__file__).with_name("results") / "gpu_memory.csv"
 COLUMNS = ("config", "published", "predicted", "cause")

@@ -22,7 +22,7 @@ from small_runs import write_project
 from strict_mount import strict_mount
 
 from odet.cli import main as odet_main
-from odet.rehearsal.many_configs import import_all
+from odet.rehearsal.processes import import_all
 
 SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _SECONDS_TO_STOP = 60

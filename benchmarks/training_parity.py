@@ -23,7 +23,7 @@ import odet
 from odet.config.dump import config_text
 from odet.config.sections import Section
 from odet.config.splits import used_splits
-from odet.rehearsal.many_configs import import_all
+from odet.rehearsal.processes import import_all
 
 _TARGET = 1e-4
 _LEAST_VALUES = 1000  # The statistics of a smaller tensor are mostly chance.

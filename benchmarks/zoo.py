@@ -19,7 +19,7 @@ from rehearsal_time import measure, peak_gib
 
 from odet.cli import main as odet_main
 from odet.config.zoo import published_entries, zoo_entries
-from odet.rehearsal.many_configs import import_all
+from odet.rehearsal.processes import import_all
 
 RESULTS = Path(__file__).with_name("results") / "zoo.csv"
 COLUMNS = ("config", "outcome", "gib", "ratio", "findings", "cause")

@@ -31,6 +31,7 @@ ComponentRole = Literal[
     "box filter",
     "test-time augmentation",
     "albumentations",
+    "formatting",
     # Datasets.
     "annotated dataset",
     "coco dataset",
@@ -114,6 +115,9 @@ class Framework(Protocol):
 
     def unwrap(self, value: Any) -> Any:
         """A value of a sample, without the container that the framework batches it in."""
+
+    def collate(self, samples: list[Any]) -> Any:
+        """Make one batch of some samples."""
 
     def fast_loader_obstacle(self, dataset: Any) -> str | None:
         """Why the fast loader cannot run this dataset's pipeline, or None if it can."""

@@ -37,10 +37,14 @@ def run_checks(stage: Stage, context: Context) -> list[Finding]:
 
 def import_checks(stage: Stage | None = None) -> list[Finding]:
     """Import the checks of a stage, or of all. Returns a finding for each broken plugin."""
+    import_builtin_checks(stage)
+    return _import_plugins()
+
+
+def import_builtin_checks(stage: Stage | None = None) -> None:
     packages = (module.name for module in pkgutil.iter_modules(__path__) if module.ispkg)
     for package in [stage] if stage in _LIGHT_STAGES else packages:
         _import_package(f"{__name__}.{package}")
-    return _import_plugins()
 
 
 @cache

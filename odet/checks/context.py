@@ -15,11 +15,11 @@ if TYPE_CHECKING:
     from odet.checks.data.report import DataReport
     from odet.checks.pipeline.sampling import PipelineRecord
     from odet.checks.records import EvaluationRecord, MemoryRecord, ResumeRecord, TrainingRecord
-    from odet.data.built_datasets import Datasets
+    from odet.data.built_datasets import Datasets, Draws
     from odet.storage.checkpoints import Checkpoint
 
 
-def _raise(error: Exception, circumstances: str) -> None:
+def _raise(error: Exception, circumstances: str, draws: "Draws | None") -> None:
     raise error
 
 
@@ -43,7 +43,7 @@ class Context:
     """What has been found so far, including what `ignore_findings` silences."""
     not_tested: Callable[[str], None] = lambda line: None
     """Call it to add a line to the report's list of what was not tested."""
-    on_crash: Callable[[Exception, str], None] = _raise
+    on_crash: Callable[[Exception, str, "Draws | None"], None] = _raise
     crash_of_experiment: Exception | None = None
     """The crash that `on_crash` has raised again, because it ends the run."""
 
@@ -103,5 +103,5 @@ class Context:
             yield
         except Exception as error:
             self.crash_of_experiment = error
-            self.on_crash(error, circumstances)
+            self.on_crash(error, circumstances, None)
             self.crash_of_experiment = None

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import ParseError
 
+from odet.checks.crash_site import CrashSite
 from odet.config.components import parameter_names, role_classes
 from odet.config.sections import Section, flatten
 from odet.config.splits import sources
@@ -23,7 +24,7 @@ from odet.diagnostics.tracebacks import (
     image_in,
     place_of_crash,
 )
-from odet.diagnostics.user_code import place
+from odet.diagnostics.user_code import is_user_file, place
 from odet.framework import framework
 from odet.project.sources import missing_packages
 from odet.storage.mount import explained, full_disk_error
@@ -60,7 +61,7 @@ def diagnose(error: BaseException, cfg: Any = None) -> Finding:
         or _unloggable_value(cause)
         or _undecodable_image(cause)
         or _missing_file(cause, root)
-        or _crash(error)
+        or _crash(error, root)
     )
     if (image := image_in(cause)) and image not in f"{finding.where} {finding.message}":
         finding = replace(finding, message=f"{finding.message}\n{IMAGE_NOTE}{image}")
@@ -247,19 +248,24 @@ def _missing_setting_file(file: str, root: Section) -> Finding | None:
     return Finding("missing-file", "error", keys[0], f"There is no file {file}.", remedy)
 
 
-def _crash(error: BaseException) -> Finding:
+def _crash(error: BaseException, root: Section) -> Finding:
     cause, frames = first_cause(error), frames_of(error)
-    shown = blamed_frame(error)
-    lines = describe(cause).splitlines()[:_MESSAGE_LINES]
+    shown, site = blamed_frame(error), CrashSite.of(error, root)
+    where, lines = (
+        place(shown.filename, shown.lineno),
+        describe(cause).splitlines()[:_MESSAGE_LINES],
+    )
+    # A line of the framework's is nothing that the user could mend.
+    key = None if is_user_file(shown.filename) else site.key
     if shown.line:
-        lines.append(f"in {shown.name}: {shown.line}")
+        lines.append(f"in {shown.name}{f', at {where}' if key else ''}: {shown.line}")
     if shown != frames[-1] and frames[-1].name != "__getattr__":
         lines.append(f"raised below it, at {frames[-1].filename}:{frames[-1].lineno}")
     finding = Finding(
         "crash",
         "error",
-        place(shown.filename, shown.lineno),
-        "\n".join(lines),
+        key or where,
+        "\n".join([*lines, *site.lines()]),
         "A run or a rehearsal stops there with --pdb, and has the whole traceback in its log.",
     )
     if isinstance(cause, ModuleNotFoundError):

@@ -1,7 +1,7 @@
 """What a rehearsal records of its run, for the checks of the later stages to judge."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from odet.diagnostics.findings import Finding
 
 if TYPE_CHECKING:
+    from odet.checks.model.measures import Measures
     from odet.checks.model.steps import Step
 
 
@@ -91,6 +92,8 @@ class ModelRecord:
     """The losses and gradients of the model's real passes."""
 
     trainable_when_built: frozenset[str]
+    measures: "Measures"
+    """Of the first hard batch."""
     probes: list["Step"] = field(default_factory=list)
     """The passes on hard batches, all of which met the model as the first step did."""
     steps: list["Step"] = field(default_factory=list)
@@ -120,6 +123,8 @@ class TrainingRecord:
     unseen_by_workers: set[str]
     """What hooks changed in the data while the real run's loader workers would have lived on."""
     saved_files: set[Path]
+    losses_at_real_size: Callable[[], dict[str, float] | None] = dict
+    """It takes a step. It gives nothing if no image was shrunk, and None if it cannot tell."""
 
     @property
     def has_finished(self) -> bool:

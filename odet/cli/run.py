@@ -1,6 +1,8 @@
 """`odet run`"""
 
 import argparse
+import shlex
+import time
 
 from odet.cli import shared
 from odet.config.files import check_syntax
@@ -8,6 +10,7 @@ from odet.diagnostics.findings import UsageError, path_remedy
 from odet.distributed.launchers import world_size
 from odet.project.script import Script
 from odet.rehearsal import run_rehearsal
+from odet.rehearsal.report import Outcome
 from odet.runtime.options import Options
 from odet.runtime.scripts import start_script
 
@@ -33,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="where the report goes; default: debug/ in the script's work folder",
     )
     rehearsal.add_argument("--strict", action="store_true", help="count warnings as errors")
+    shared.add_junit_argument(rehearsal)
     rehearsal.add_argument("--pdb", action="store_true", help="open the debugger at a crash")
     rehearsal.add_argument(
         "--no-virtual-gpu", action="store_true", help="without a GPU, rehearse on the bare CPU"
@@ -52,7 +56,8 @@ def run(args: argparse.Namespace) -> int:
         virtual_gpu=not args.no_virtual_gpu,
     )
     if not args.debug:
-        for name in filter(vars(args).get, ("report_dir", "strict", "pdb", "no_virtual_gpu")):
+        for_rehearsals = ("report_dir", "strict", "junit", "pdb", "no_virtual_gpu")
+        for name in filter(vars(args).get, for_rehearsals):
             flag = f"--{name.replace('_', '-')}"
             raise UsageError("It is for a rehearsal.", where=flag, remedy="Add --debug.")
         start_script(script, options)
@@ -60,4 +65,5 @@ def run(args: argparse.Namespace) -> int:
     if world_size() > 1:
         message, remedy = "A script is rehearsed in one process.", "Start it without a launcher."
         raise UsageError(message, where="--debug", remedy=remedy)
-    return int(run_rehearsal(script, options).verdict == "fail")
+    start, name = time.perf_counter(), shlex.join([str(args.script), *args.arguments])
+    return shared.conclude([Outcome.of(name, run_rehearsal(script, options), start)], args.junit)

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ from odet.diagnostics.findings import UsageError
 from odet.distributed.launchers import LAUNCHERS, adopt_launcher, ranks_per_node, world_size
 from odet.distributed.spawn import follow_launcher, start_ranks
 from odet.flags import flags_on
+from odet.rehearsal.junit import write_junit
+from odet.rehearsal.report import Outcome
 from odet.runtime.options import Options, with_recipe_options
 from odet.storage.mount import retry_seconds
 
@@ -121,6 +124,17 @@ def add_config_arguments(
         action="store_true",
         help="load checkpoints that hold arbitrary objects, which can run code",
     )
+
+
+def add_junit_argument(group: Any) -> None:
+    group.add_argument("--junit", type=path, metavar="FILE", help="write the verdict as JUnit XML")
+
+
+def conclude(outcomes: Sequence[Outcome], junit: Path | None) -> int:
+    """The exit status for some rehearsals. Their JUnit file is written, if one is wanted."""
+    if junit:
+        write_junit(junit, outcomes)
+    return int(any(outcome.verdict == "fail" for outcome in outcomes))
 
 
 def add_device_arguments(parser: argparse.ArgumentParser) -> Any:

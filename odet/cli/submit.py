@@ -31,7 +31,8 @@ _REFUSED = {
     "--overwrite": "Every restart would delete the run. Choose a new --work-dir.",
     "--pdb": "A job has no terminal. Use it with `odet train --debug`.",
     **dict.fromkeys(
-        ("--overfit", "--gpu-memory", "--no-virtual-gpu"), "Use it with `odet train --debug`."
+        ("--overfit", "--gpu-memory", "--no-virtual-gpu", "--watch", "--junit"),
+        "Use it with `odet train --debug`.",
     ),
     "--odps": "Leave it out: every job gets it.",
     **dict.fromkeys(

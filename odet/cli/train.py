@@ -2,17 +2,22 @@
 
 import argparse
 import os
+import time
+from functools import partial
 from typing import Any
 
 from odet.cli import shared, speed
+from odet.config.files import find_config_file
 from odet.config.load import parse_assignments
+from odet.config.preview import early_findings
 from odet.config.profiling import FLAG
 from odet.config.zoo import experiments, is_folder
 from odet.diagnostics.findings import UsageError, some_of
 from odet.distributed.launchers import cluster_indicator, rank, world_size
 from odet.rehearsal import run_rehearsal
-from odet.rehearsal.many_configs import import_all, rehearse_each
-from odet.rehearsal.report import show_outcomes
+from odet.rehearsal.processes import import_all, rehearse_each, rehearse_on_each_save
+from odet.rehearsal.report import Outcome, show_outcomes
+from odet.reporting.live import LiveFindings
 from odet.reporting.terminal import say, show_finding
 from odet.runtime.options import Options
 from odet.training import start_training
@@ -68,6 +73,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--no-virtual-gpu", action="store_true", help="without a GPU, rehearse on the bare CPU"
     )
     rehearsal.add_argument("--strict", action="store_true", help="count warnings as errors")
+    rehearsal.add_argument(
+        "--watch", action="store_true", help="rehearse again whenever the config or code is saved"
+    )
+    shared.add_junit_argument(rehearsal)
 
     folder = parser.add_argument_group("run folder")
     folder.add_argument("--work-dir", help="default: the config's, else work_dirs/<config name>")
@@ -83,6 +92,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     _refuse_profile(args, rehearses=args.debug)
+    for flag in ("watch", "junit"):
+        if getattr(args, flag) and not args.debug:
+            raise UsageError("It is for a rehearsal.", where=f"--{flag}", remedy="Add --debug.")
+    if args.watch:
+        return _watch(args)
     if args.more_configs or is_folder(args.config):
         return _rehearse_several(args)
     count = shared.enter_job(args)
@@ -134,12 +148,7 @@ def _rehearse_several(args: argparse.Namespace) -> int:
         raise UsageError(
             "Only a rehearsal takes several configs.", where=args.config, remedy=remedy
         )
-    for_one = {
-        "--pdb": args.pdb,
-        "--nproc": (args.nproc or 1) > 1,
-        "a launcher": world_size() > 1 or args.launcher != "none",
-        "--resume-from": args.resume_from,
-    }
+    for_one = _needing_this_process(args) | {"--resume-from": args.resume_from}
     if flag := next((flag for flag, is_given in for_one.items() if is_given), None):
         raise UsageError("It is for one config.", where=flag, remedy="Rehearse that one alone.")
     if not configs:
@@ -150,7 +159,39 @@ def _rehearse_several(args: argparse.Namespace) -> int:
         say(f"Left out, as bases or no configs: {some_of(left_out)}.")
     import_all()
     outcomes = show_outcomes(rehearse_each(configs, _options(args)), len(configs))
-    return int(any(outcome.verdict == "fail" for outcome in outcomes))
+    return shared.conclude(outcomes, args.junit)
+
+
+def _watch(args: argparse.Namespace) -> int:
+    shared.take_environment(args)
+    others = _needing_this_process(args) | {"a second config": args.more_configs}
+    if other := next((flag for flag, is_given in others.items() if is_given), None):
+        raise UsageError(f"It cannot go with {other}.", where="--watch", remedy="Leave one out.")
+    shared.require_one_gpu(args.gpus or 1, "--gpus")
+    find_config_file(args.config)
+    _show_early_findings(args)
+    flags = {name: value for name, value in vars(args).items() if name != "own_parser"}
+    for outcome in rehearse_on_each_save(
+        args.config, partial(_options, argparse.Namespace(**flags))
+    ):
+        shared.conclude([outcome], args.junit)
+    return 0
+
+
+def _needing_this_process(args: argparse.Namespace) -> dict[str, Any]:
+    return {
+        "--pdb": args.pdb,
+        "--nproc": (args.nproc or 1) > 1,
+        "a launcher": world_size() > 1 or args.launcher != "none",
+    }
+
+
+def _show_early_findings(args: argparse.Namespace) -> None:
+    """Before the overrides are parsed, because that imports the frameworks."""
+    overridden = [assignment.partition("=")[0] for assignment in args.assignments]
+    show = LiveFindings()
+    for finding in early_findings(args.config, overridden):
+        show(finding)
 
 
 def _options(args: argparse.Namespace) -> Options:
@@ -172,15 +213,16 @@ def _options(args: argparse.Namespace) -> Options:
 
 
 def _run_here(args: argparse.Namespace, *, rehearses: bool) -> int:
-    options = _options(args)
     if not rehearses:
-        start_training(args.config, options)
+        start_training(args.config, _options(args))
         return 0
+    _show_early_findings(args)
+    options, start = _options(args), time.perf_counter()
     if rank() != 0 and not options.on_all_ranks:
         return 0  # The ranks cannot meet, so rank 0 rehearses alone.
-    verdict = run_rehearsal(args.config, options).verdict
+    outcome = Outcome.of(args.config, run_rehearsal(args.config, options), start)
     # Rank 0 speaks for all. A launcher would kill it at another's failure, before its report.
-    return 1 if verdict == "fail" and rank() == 0 else 0
+    return shared.conclude([outcome], args.junit) if rank() == 0 else 0
 
 
 def _falls_back_to_rehearsal(args: argparse.Namespace) -> bool:

@@ -29,6 +29,8 @@ class Budgets:
     """How much of the image files is decoded."""
     pipeline_draws: int = 300
     """The most samples that go through the training pipeline, besides the hard ones."""
+    search_work: int = 72
+    """How much is spent on trials that look for a cause. One step with a new model costs 6."""
     time_limit: int = 60
     """The seconds after which any one part of the rehearsal is cut short."""
     picture_seconds: int | None = None

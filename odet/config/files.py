@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -46,6 +47,24 @@ def locate(name: str | os.PathLike[str]) -> Path:
     raise OdetError(
         "There is no such config file.", code="missing-config", where=prefix + rest, remedy=remedy
     )
+
+
+def locate_base(name: str | os.PathLike[str], children: Sequence[Path]) -> Path:
+    """The file for an entry of `_base_`. `children` are the files that lead to it, nearest last."""
+    where = f"{children[-1]}: _base_"
+    try:
+        path = zoo_substitute(name) or locate(name)
+    except OdetError as error:
+        message, remedy = f"There is no config file {error.finding.where}.", error.finding.remedy
+        raise OdetError(message, code="missing-config", where=where, remedy=remedy) from None
+    if any(path.samefile(child) for child in children):
+        raise OdetError(
+            f"{path} inherits from itself.",
+            code="bad-config",
+            where=where,
+            remedy="Remove one of the _base_ entries that form the cycle.",
+        )
+    return path
 
 
 def resolve(name: str | os.PathLike[str]) -> Path:

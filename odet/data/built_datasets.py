@@ -4,7 +4,7 @@ import os
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from odet.config.sections import Section
 from odet.config.splits import wrapped
@@ -85,3 +85,18 @@ def with_pipelines(sections: list[Section], dataset: Any) -> Iterator[tuple[Sect
             yield from with_pipelines(parts or [section], built)
         if hasattr(dataset, "pipeline"):
             yield section, dataset
+
+
+def lend_pipelines(sections: list[Section], lender: Any, dataset: Any) -> None:
+    """Give a dataset the pipelines of another that was built from `sections`, with fewer images."""
+    lent = {part.key: built.pipeline for part, built in with_pipelines(sections, lender)}
+    for part, built in with_pipelines(sections, dataset):
+        built.pipeline = lent.get(part.key, built.pipeline)
+
+
+@dataclass(frozen=True)
+class Draws:
+    """Names the samples of one batch, so that it can be made again."""
+
+    split: Literal["train", "val"]
+    indexes_and_seeds: tuple[tuple[int, int], ...]

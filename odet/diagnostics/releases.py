@@ -17,6 +17,8 @@ from functools import cache
 from pathlib import Path
 from types import CodeType
 
+from odet.diagnostics.packages import package_folder
+
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
@@ -28,6 +30,12 @@ def enclosing_package(file: Path, name: str) -> Path | None:
 
 def changed_files(package: Path) -> list[Path]:
     return [file for file in _python_files(package) if is_changed_file(file, package)]
+
+
+def is_stock_installed() -> bool:
+    """Whether `import mmdet` gives one of its releases, with no file changed."""
+    folder = package_folder("mmdet")
+    return folder is not None and not changed_files(folder)
 
 
 def is_changed_file(file: Path, package: Path) -> bool:

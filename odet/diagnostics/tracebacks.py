@@ -10,6 +10,7 @@ from pathlib import Path
 from types import FrameType, TracebackType
 from typing import Any
 
+from odet.diagnostics.statements import Statement
 from odet.diagnostics.user_code import is_installed, is_user_file, place
 
 logger = logging.getLogger("odet")
@@ -65,7 +66,7 @@ def describe(error: BaseException) -> str:
 def frames_of(error: BaseException) -> list[traceback.FrameSummary]:
     """Every frame that the error passed, outermost first, a loader worker's included."""
     passed = (frame for link in _chain(error) for frame in _frames(link))
-    frames = [frame for frame in passed if not _only_forwards(frame)]
+    frames = [frame for frame in passed if not _only_forwards(frame.filename, frame.name)]
     cause = first_cause(error)
     if isinstance(cause, SyntaxError) and cause.filename:
         frames.append(traceback.FrameSummary(cause.filename, cause.lineno, "<module>"))
@@ -75,10 +76,19 @@ def frames_of(error: BaseException) -> list[traceback.FrameSummary]:
     return frames
 
 
-def _only_forwards(frame: traceback.FrameSummary) -> bool:
-    is_virtual_gpu = frame.filename.startswith(_VIRTUAL_GPU)
+def statements_of(error: BaseException) -> list[Statement]:
+    """Where each frame stood, outermost first. A loader worker's frames are gone."""
+    passed = (one for link in _chain(error) for one in traceback.walk_tb(link.__traceback__))
+    return [
+        Statement(frame, line)
+        for frame, line in passed
+        if not _only_forwards(frame.f_code.co_filename, frame.f_code.co_name)
+    ]
+
+
+def _only_forwards(file: str, function: str) -> bool:
     names = ("__torch_function__", "handle_torch_function", "_get_item", "_set_item")
-    return is_virtual_gpu or frame.name in names
+    return file.startswith(_VIRTUAL_GPU) or function in names
 
 
 def blamed_frame(error: BaseException) -> traceback.FrameSummary:
@@ -97,9 +107,9 @@ def place_of_crash(error: BaseException) -> str:
     return place(frame.filename, frame.lineno)
 
 
-def log_traceback() -> None:
+def log_traceback(title: str = "Crashed.") -> None:
     """Put the error that is being handled in the log file. The terminal gets a finding instead."""
-    logger.critical("Crashed.", exc_info=True, extra={"file_only": True})
+    logger.critical(title, exc_info=True, extra={"file_only": True})
 
 
 def up_to_users_frame(error: BaseException) -> TracebackType | None:

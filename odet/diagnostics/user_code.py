@@ -114,7 +114,11 @@ def is_user_function(function: Any) -> bool:
 
 def user_classes(component: Any) -> list[type]:
     """Those of an object's class and its bases that the user wrote."""
-    return [base for base in type(component).__mro__ if is_user_class(base)]
+    return user_classes_of(type(component))
+
+
+def user_classes_of(cls: type) -> list[type]:
+    return [base for base in cls.__mro__ if is_user_class(base)]
 
 
 def is_user_code(component: Any) -> bool:

@@ -18,6 +18,7 @@ from odet.project.script import Script
 from odet.project.stack import running_stack, stack_text
 from odet.rehearsal.collector import FindingCollector
 from odet.rehearsal.report import STAGES, Report, show_report
+from odet.reporting.live import LiveFindings
 from odet.reporting.terminal import post_mortem, say, signs_of_progress
 from odet.runtime.loading import ConfigSource, config_name, find_and_set_up, load, run_environment
 from odet.runtime.options import Options, with_recipe_options
@@ -61,6 +62,7 @@ def _rehearse_once(source: "ConfigSource | Script", options: Options) -> tuple[R
     report, run_folder = Report(strict=options.strict), options.run_folder(name)
     # Ranks cannot agree on how to go on after a crash, and a debugger wants the first one.
     collector = FindingCollector(stops_at_first_crash=options.on_all_ranks or options.pdb)
+    collector.on_finding = live = LiveFindings()
     try:
         with _showing_progress(collector, options):
             _withdraw_report(run_folder, options)
@@ -69,6 +71,7 @@ def _rehearse_once(source: "ConfigSource | Script", options: Options) -> tuple[R
             else:
                 find_and_set_up(source, options.overrides)
             # These are slow to import, so the syntax is checked first.
+            from odet.backends.mmdet2.speed.cpu_kernels import freed_memory_kept
             from odet.rehearsal.gpu import virtual_gpu_if_needed
             from odet.rehearsal.run import rehearse
             from odet.rehearsal.script import ScriptedRun
@@ -76,12 +79,13 @@ def _rehearse_once(source: "ConfigSource | Script", options: Options) -> tuple[R
             report.stack = running_stack()
             say(stack_text(report.stack), "dim")
             collector.enter("config")
-            with virtual_gpu_if_needed(options, collector):
+            with virtual_gpu_if_needed(options, collector), freed_memory_kept():
                 if isinstance(source, Script):
                     scripted = ScriptedRun.read(source)
                     loaded = scripted.loaded()
                 else:
                     scripted, loaded = None, load(source, options.overrides)
+                live.origins = loaded.origins
                 run_folder = options.run_folder(name, loaded.cfg.get("work_dir"))
                 _withdraw_report(run_folder, options)
                 rehearse(loaded, options, run_folder, collector, report, scripted)

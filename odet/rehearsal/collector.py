@@ -1,18 +1,21 @@
 """Collect findings and crashes, so that a rehearsal can go on after a fault and find the rest."""
 
+import re
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Self
 
+from odet.checks.crash_site import CrashSite
 from odet.checks.crashes import diagnose
 from odet.checks.silencing import split_silenced
 from odet.config.origins import Origins
 from odet.config.sections import Change, Section, net_changes
+from odet.data.built_datasets import Draws
 from odet.diagnostics.findings import Finding, OdetError, RankFailedError, UsageError
-from odet.diagnostics.tracebacks import blamed_frame, log_traceback
+from odet.diagnostics.tracebacks import blamed_frame, frames_of, log_traceback
 from odet.diagnostics.user_code import is_user_file
 from odet.framework import Config
 from odet.rehearsal.report import Report, StageResult
@@ -29,6 +32,32 @@ def crash_key(error: Exception) -> CrashKey:
         return error.finding.code, error.finding.where
     frame = blamed_frame(error)
     return type(error).__name__, f"{frame.filename}:{frame.lineno}"
+
+
+@dataclass(frozen=True)
+class RecordedCrash:
+    """What the search for a cause needs. The exception itself would keep a model in memory."""
+
+    key: CrashKey
+    finding: Finding
+    stage: str
+    draws: Draws | None
+    """The samples that it came with, if they are known."""
+    step: int | None
+    functions: frozenset[str]
+    words: frozenset[str]
+    """Those of its message and its statement, and the classes whose methods were running."""
+    component: str
+    """The config key of the component in which it happened, or nothing."""
+    is_in_users_code: bool
+    users_classes: frozenset[str]
+    """The user's classes whose own code was running innermost."""
+
+    @property
+    def is_in_hook(self) -> bool:
+        """Outside the work of a step or an evaluation, which hooks do too."""
+        is_in_step = self.draws or {"train_step", "backward", "_fetch_one"} & self.functions
+        return self.stage in ("train", "checkpoint") and not is_in_step
 
 
 class _StageTimer:
@@ -53,8 +82,11 @@ class FindingCollector:
         self.cfg = cfg
         """The config as written, once it is loaded."""
         self.changes: list[Change] = []
-        self.on_crash: Callable[[Exception, Finding], None] = lambda error, finding: None
+        self.on_crash: Callable[[Exception, RecordedCrash], None] = lambda error, crash: None
         """Called for each crash that becomes a finding."""
+        self.on_finding: Callable[[Finding], None] = lambda finding: None
+        """Called as soon as a finding is known, or its cause."""
+        self.crashes: list[RecordedCrash] = []
         self.has_errors = False
         self._stops_at_first_crash = stops_at_first_crash
         self._timer = _StageTimer()
@@ -71,12 +103,14 @@ class FindingCollector:
         """An empty collector that knows this one's faults, and so does not report them again."""
         child = type(self)(self.cfg, stops_at_first_crash=self._stops_at_first_crash)
         child._timer, child.has_errors = self._timer, self.has_errors
+        child.on_finding = self.on_finding
         child._stage_of_crash = dict(self._stage_of_crash)
         child._codes_of_errors = set(self._codes_of_errors)
         return child
 
     def merge(self, attempt: Self) -> None:
         self._findings += attempt._findings
+        self.crashes += attempt.crashes
         self._silenced += attempt._silenced
         self._untested += attempt._untested
         self.changes += attempt.changes
@@ -99,18 +133,34 @@ class FindingCollector:
         self._failed_stages.add(self.stage)
 
     def add(self, findings: Iterable[Finding]) -> None:
-        kept, silenced = split_silenced(Section.of({} if self.cfg is None else self.cfg), findings)
+        kept, silenced = split_silenced(self._root, findings)
         self._findings += kept
         self._silenced += silenced
+        for finding in kept:
+            self.on_finding(finding)
         if codes := {finding.code for finding in kept if finding.severity == "error"}:
             self._codes_of_errors |= codes
             self.has_errors = True
             self.fail_stage()
 
+    def replace(self, finding: Finding, better: Finding) -> None:
+        self._findings[self._findings.index(finding)] = better
+        self.on_finding(better)
+
+    def has_found(self, *codes: str) -> bool:
+        return any(one.code in codes or one.cause in codes for one in self._findings)
+
     def not_tested(self, line: str) -> None:
         self._untested.append(line)
 
-    def add_crash(self, error: Exception, circumstances: str = "") -> None:
+    def add_crash(
+        self,
+        error: Exception,
+        circumstances: str = "",
+        draws: Draws | None = None,
+        *,
+        step: int | None = None,
+    ) -> None:
         """Report the exception that is being handled, unless it has been reported already."""
         if self._stops_at_first_crash or isinstance(error, UsageError | RankFailedError):
             raise error
@@ -126,7 +176,30 @@ class FindingCollector:
         else:
             self._findings.append(finding)
             self.has_errors = True
-            self.on_crash(error, finding)
+            self.crashes.append(crash := self._record(error, finding, draws, step))
+            self.on_finding(finding)
+            self.on_crash(error, crash)
+
+    def _record(
+        self, error: Exception, finding: Finding, draws: Draws | None, step: int | None
+    ) -> RecordedCrash:
+        site = CrashSite.of(error, self._root)
+        return RecordedCrash(
+            crash_key(error),
+            finding,
+            self.stage,
+            draws,
+            step,
+            functions=frozenset(frame.name for frame in frames_of(error)),
+            words=site.words.union(re.findall(r"\w+", finding.message)),
+            component=site.component.key if site.component else "",
+            is_in_users_code=site.is_in_users_code,
+            users_classes=site.users_classes,
+        )
+
+    @property
+    def _root(self) -> Section:
+        return Section.of({} if self.cfg is None else self.cfg)
 
     def add_final_crash(self, error: Exception) -> Finding:
         """Report the exception that has ended the whole rehearsal."""

@@ -18,13 +18,14 @@ from odet.backends.mmdet2.nan_guard import (
     with_non_finite_gradients,
 )
 from odet.checks.context import Context
+from odet.checks.model.measures import Measures, measured
 from odet.checks.model.steps import Step, recorded
 from odet.checks.pipeline.hard_images import HardImage
 from odet.checks.pipeline.samples import SampleView
 from odet.checks.records import ModelRecord, Monitors
 from odet.config.sections import Section
 from odet.config.settings import loader_settings
-from odet.data.built_datasets import Datasets, with_pipelines
+from odet.data.built_datasets import Datasets, Draws, lend_pipelines
 from odet.diagnostics.findings import OdetError, some_of
 from odet.diagnostics.tracebacks import describe
 from odet.diagnostics.user_code import has_user_code
@@ -45,6 +46,7 @@ class Probe:
     batch: Any
     label: str
     likelihood: Likelihood = "certain"
+    draws: Draws | None = None
 
 
 class HardBatches:
@@ -56,10 +58,7 @@ class HardBatches:
         self._picks = context.pipelines.picks
         self._real_size = loader_settings(context.config, "train")["samples_per_gpu"]
         self._size = min(self._real_size, most)
-        sections = root.sections("data.train")
-        shrunk = {part.key: built.pipeline for part, built in with_pipelines(sections, small.train)}
-        for part, built in with_pipelines(sections, self._dataset):
-            built.pipeline = shrunk.get(part.key, built.pipeline)
+        lend_pipelines(root.sections("data.train"), small.train, self._dataset)
 
     def probes(self, *, is_thorough: bool) -> Iterator[Probe]:
         """If `is_thorough`, each extreme image gets its own batch, and so does having no box."""
@@ -74,7 +73,9 @@ class HardBatches:
             if any(map(_has_boxes, drawn)):
                 samples = drawn
                 reasons = some_of(dict.fromkeys(pick.reason for pick in group), separator="; ")
-                yield Probe(collate_samples(drawn), f"a batch of hard images ({reasons})")
+                draws = Draws("train", tuple((one.index, seed) for seed, one in enumerate(group)))
+                label = f"a batch of hard images ({reasons})"
+                yield Probe(collate_samples(drawn), label, draws=draws)
         if samples and is_thorough:
             yield from self._probes_without_boxes(samples[0])
 
@@ -143,7 +144,7 @@ class ModelRecorder(EngineHook):
         self._before_first_step = before_first_step
         self._has_user_code = has_user_code(self._model)
         trainable = (name for name, p in self._model.named_parameters() if p.requires_grad)
-        self._record = ModelRecord(trainable_when_built=frozenset(trainable))
+        self._record = ModelRecord(frozenset(trainable), Measures())
         self._recording = ExitStack()
 
     def before_real_step(self, runner: Any) -> None:
@@ -177,7 +178,7 @@ class ModelRecorder(EngineHook):
         snapshot.take()
         try:
             self._forward_and_backward(self._runner.model.unpack(deepcopy(probe.batch)), step)
-            self._require_finite(step)
+            require_finite(self._runner, {name: term.value for name, term in step.terms.items()})
         except Exception as error:
             self._report(error, probe)
         else:
@@ -190,8 +191,9 @@ class ModelRecorder(EngineHook):
         if torch.is_tensor(images := batch.get("img")):
             self._record.image_shape = tuple(images.shape[-3:])
         tries_each_term = self._has_user_code and not self._record.probes
+        measures = Measures() if self._record.probes else self._record.measures
         with recorded(self._model, step, tries_each_term=tries_each_term):
-            with self._monitors.around_probe(batch):
+            with self._monitors.around_probe(batch), measured(self._model, batch, measures):
                 loss = self._model.train_step(batch, self._runner.optimizer)["loss"]
             loss.backward()
 
@@ -199,22 +201,25 @@ class ModelRecorder(EngineHook):
         if probe.likelihood == "certain":
             self._record.has_crashed = True
             images = some_of(dict.fromkeys(image_names(probe.batch)))
-            self._collector.add_crash(error, f"With {probe.label}: {images}.")
+            self._collector.add_crash(error, f"With {probe.label}: {images}.", probe.draws)
         elif self._record.crash_without_boxes is None and not self._collector.has_seen(error):
             crash = self._collector.describe(error, f"With {probe.label}.")
             self._record.crash_without_boxes = crash
             self._record.may_meet_no_boxes = probe.likelihood == "possible"
 
-    def _require_finite(self, step: Step) -> None:
-        if has_loss_scaler(self._runner):  # Random weights can overflow half precision.
-            return
-        terms = [n for n, term in step.terms.items() if "loss" in n and not is_finite(term.value)]
-        broken = with_non_finite_gradients(self._model.parameters())
-        names = [name for name, p in self._model.named_parameters() if id(p) in broken]
-        if terms or names:
-            raise OdetError(
-                f"Not finite: {', '.join(terms) or f'the gradients of {some_of(names[::-1])}'}.",
-                code="non-finite-loss",
-                where="model",
-                remedy="Look for a division by zero, log(0), sqrt(0), or the mean of nothing.",
-            )
+
+def require_finite(runner: Any, terms: dict[str, float]) -> None:
+    """After a backward pass."""
+    if has_loss_scaler(runner):  # Random weights can overflow half precision.
+        return
+    model, losses = runner.model.module, [name for name in terms if "loss" in name]
+    broken = with_non_finite_gradients(model.parameters())
+    names = [name for name, parameter in model.named_parameters() if id(parameter) in broken]
+    losses = [name for name in losses if not is_finite(terms[name])]
+    if losses or names:
+        raise OdetError(
+            f"Not finite: {', '.join(losses) or f'the gradients of {some_of(names[::-1])}'}.",
+            code="non-finite-loss",
+            where="model",
+            remedy="Look for a division by zero, log(0), sqrt(0), or the mean of nothing.",
+        )

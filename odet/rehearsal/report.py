@@ -1,5 +1,6 @@
 """What a rehearsal found, and how the terminal shows it."""
 
+import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
@@ -94,6 +95,13 @@ class Outcome:
     seconds: float
     page: Path | None
     """None if the rehearsal left no report."""
+
+    @classmethod
+    def of(cls, config: str, report: Report, start: float) -> "Outcome":
+        """`start` is the `time.perf_counter()` at which it began."""
+        return cls(
+            config, report.verdict, report.findings, time.perf_counter() - start, report.page
+        )
 
 
 def show_report(report: Report) -> None:

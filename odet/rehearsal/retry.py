@@ -5,22 +5,29 @@ thing, and keeps whatever has helped before.
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from numbers import Number
 from typing import Any, TypeVar
 
 import torch
 
 from odet.config.sections import Section
 from odet.diagnostics.findings import Finding, OdetError
-from odet.diagnostics.tracebacks import blamed_frame, describe, first_cause, frames_of
+from odet.diagnostics.tracebacks import (
+    blamed_frame,
+    describe,
+    first_cause,
+    frames_of,
+    statements_of,
+)
 from odet.diagnostics.user_code import is_user_file
-from odet.rehearsal.collector import CrashKey, crash_key
+from odet.rehearsal.collector import CrashKey, RecordedCrash
 from odet.rehearsal.shrink import Scale
 from odet.reporting.terminal import say
 
-CrashListener = Callable[[Exception, Finding], None]
+CrashListener = Callable[[Exception, RecordedCrash], None]
 Result = TypeVar("Result")
 
 # What a shape, a count or an empty tensor can cause. A wrong name or type fails at any size.
@@ -37,9 +44,13 @@ class _RetryCannotHelp(BaseException):
 
 @dataclass(frozen=True)
 class _Crash:
-    finding: Finding
+    recorded: RecordedCrash
     sizes: str | None
     """torch's own message, if it has numbers in it."""
+
+    @property
+    def is_of_values(self) -> bool:
+        return self.recorded.finding.code == "non-finite-loss"
 
 
 class _SizeCrashes(dict[CrashKey, _Crash]):
@@ -49,13 +60,15 @@ class _SizeCrashes(dict[CrashKey, _Crash]):
         super().__init__()
         self._earlier = earlier
         self.may_need_weights_names = False
+        self.true_faults: set[CrashKey] = earlier.true_faults if earlier else set()
+        """Those that are known to come at the real size too."""
 
-    def listen(self, error: Exception, finding: Finding) -> None:
+    def listen(self, error: Exception, crash: RecordedCrash) -> None:
         self.may_need_weights_names |= getattr(error, "follows_unset_weights", False)
         if self._earlier and isinstance(first_cause(error), MemoryError | torch.OutOfMemoryError):
             raise _RetryCannotHelp
-        if _may_come_from_shrinking(error):
-            self[crash_key(error)] = _Crash(finding, _sizes_in_message(error))
+        if crash.key not in self.true_faults and _may_come_from_shrinking(error):
+            self[crash.key] = _Crash(crash, _sizes_in_message(error))
             if self._earlier and self._earlier.keys() <= self.keys():
                 raise _RetryCannotHelp
 
@@ -68,7 +81,9 @@ class _SizeCrashes(dict[CrashKey, _Crash]):
 
 
 def best_attempt(
-    run_attempt: Callable[[Scale, CrashListener], Result], long_side: int
+    run_attempt: Callable[[Scale, CrashListener], Result],
+    long_side: int,
+    recurs_at_real_size: Callable[[RecordedCrash, Scale], bool],
 ) -> tuple[Result, list[Finding]]:
     """The attempt whose findings count, and a note for each crash that shrinking had caused."""
     larger = max(long_side * 2, _LARGER_SIDE)
@@ -84,19 +99,26 @@ def best_attempt(
         say("Unsetting the absent weights may have caused a crash. Trying again.", "yellow")
         named, named_crashes = replace(scale, keeps_weights_names=True), _SizeCrashes()
         best, scale, crashes = run_attempt(named, named_crashes.listen), named, named_crashes
+    for key, crash in list(crashes.items()):
+        if recurs_at_real_size(crash.recorded, scale):
+            crashes.true_faults.add(key)
+            del crashes[key]
     image_size_matters = True
     for relaxation in relaxations:
         if not crashes or ("long_side" in relaxation and not image_size_matters):
             continue
+        if relaxation in relaxations[2:] and all(one.is_of_values for one in crashes.values()):
+            break  # Such large steps take long, and a loss that was NaN twice will be so again.
         next_scale, next_crashes = replace(scale, **relaxation), _SizeCrashes(crashes)
-        _announce(next(iter(crashes.values())).finding, next_scale)
+        _announce(next(iter(crashes.values())).recorded.finding, next_scale)
         try:
             best = run_attempt(next_scale, next_crashes.listen)
         except _RetryCannotHelp:
             if relaxation is relaxations[0]:
                 image_size_matters = not next_crashes.repeats_sizes_of(crashes)
         else:
-            cleared += [crash.finding for key, crash in crashes.items() if key not in next_crashes]
+            gone = (crash for key, crash in crashes.items() if key not in next_crashes)
+            cleared += [crash.recorded.finding for crash in gone]
             scale, crashes = next_scale, next_crashes
     return best, [_shrunk_too_far(finding, scale) for finding in cleared]
 
@@ -122,7 +144,13 @@ def _may_come_from_shrinking(error: Exception) -> bool:
     if isinstance(cause := first_cause(error), OdetError):
         return cause.finding.code in _SIZE_CODES
     functions = {frame.name for frame in frames_of(error)}
-    return isinstance(cause, _SIZE_ERRORS) and not functions.isdisjoint(_SHRUNK_FUNCTIONS)
+    if not isinstance(cause, _SIZE_ERRORS) or functions.isdisjoint(_SHRUNK_FUNCTIONS):
+        return False
+    # Its message or its statement must have something in it that can be too small.
+    values = (operand.value for operand in statements_of(error)[-1].operands())
+    has_sizes = any(isinstance(one, Number | Sized) and not isinstance(one, str) for one in values)
+    is_live = statements_of(error)[-1].line == frames_of(error)[-1].lineno  # Not a worker's.
+    return has_sizes or not is_live or re.search(r"\d", describe(cause)) is not None
 
 
 def _sizes_in_message(error: Exception) -> str | None:

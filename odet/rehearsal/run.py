@@ -11,7 +11,6 @@ from typing import TypeVar
 
 from odet.backends.mmdet2.build import build_config_hooks
 from odet.backends.mmdet2.datasets import build_datasets, label_names
-from odet.backends.mmdet2.debug_flags import confine_outputs
 from odet.backends.mmdet2.loader import build_loader
 from odet.backends.mmdet2.patches.checkpoints import absent_weights_skipped
 from odet.backends.mmdet2.patches.datasets import limit_redraws
@@ -26,7 +25,7 @@ from odet.checks.records import EvaluationRecord, Monitors, ResumeRecord, Traini
 from odet.checks.requirements import require_class_lists, require_trainable, require_usable
 from odet.config.budgets import budgets_of
 from odet.config.load import Loaded
-from odet.config.settings import load_in_main_process, scale_learning_rate
+from odet.config.settings import scale_learning_rate
 from odet.config.splits import missing_paths, used_splits
 from odet.data.built_datasets import built_sources
 from odet.data.images import CACHE_FILE, users_cache
@@ -37,7 +36,9 @@ from odet.inference.export import require_exportable
 from odet.project.notes import take_notes
 from odet.rehearsal import omissions, script
 from odet.rehearsal.augmented import augmented_images
+from odet.rehearsal.blame import Search, explain_crashes
 from odet.rehearsal.collector import FindingCollector
+from odet.rehearsal.comparison import compare_with_relative
 from odet.rehearsal.data import ASSUMED_STEPS_PER_EPOCH, choose_data
 from odet.rehearsal.fast_forward.plan import Schedule, plan_for
 from odet.rehearsal.fast_forward.recording import StateRecorder
@@ -45,9 +46,10 @@ from odet.rehearsal.full_size import take_full_size_steps, unpredictable
 from odet.rehearsal.model_probes import HardBatches, ModelRecorder
 from odet.rehearsal.overfit import overfit_one_batch
 from odet.rehearsal.report import Report
-from odet.rehearsal.retry import CrashListener, best_attempt, blaming_unset_weights
-from odet.rehearsal.shrink import Scale, shrink, shrink_for_script
+from odet.rehearsal.retry import CrashListener, best_attempt
+from odet.rehearsal.shrink import Scale
 from odet.rehearsal.state import Attempt, Rehearsal, started
+from odet.rehearsal.trials import losses_at_real_size, recurs_at_real_size
 from odet.reporting.terminal import progress_counter, say
 from odet.runtime.options import Options
 from odet.storage.checkpoints import Checkpoint
@@ -83,10 +85,16 @@ def rehearse(
                 _run_stages(shrunk, attempt)
             return attempt
 
-        attempt, notes = best_attempt(run_attempt, budgets_of(rehearsal.root).image_side)
+        attempt, notes = best_attempt(
+            run_attempt,
+            budgets_of(rehearsal.root).image_side,
+            lambda crash, scale: recurs_at_real_size(rehearsal, crash, scale),
+        )
+        rehearsal.counted = attempt
         collector.merge(attempt.collector)
         collector.add(notes)
         report.learning_rates = sorted(attempt.learning_rates.items())
+        _run_stages([find_causes], rehearsal)
         if not (attempt.collector.has_errors or scripted):
             _run_stages([memory], rehearsal)
         validates = rehearsal.has_datasets and rehearsal.context.datasets.val is not None
@@ -200,27 +208,12 @@ def build(attempt: Attempt) -> Iterator[Finding]:
     """Shrink the config, and build from it the small datasets, the model and the runner."""
     shared, root, context = attempt.rehearsal, attempt.root, attempt.context
     attempt.collector.enter("data")
-    if shared.scripted:
-        shrink_for_script(root, attempt.scale, shared.device, shared.flags_set_by_user)
-    else:
-        shrink(root, attempt.scale, shared.device, shared.flags_set_by_user)
-    omissions.skip_unfit_hooks(root, attempt.collector)
-    confine_outputs(root, shared.work_dir)
-    if shared.options.pdb:  # A debugger cannot stop in a loader worker.
-        load_in_main_process(root)
-    attempt.build_datasets()
-
+    attempt.prepare_data()
     attempt.collector.enter("build")
-    context.resumed_from = omissions.take_resumed_checkpoint(root, attempt.collector)
-    attempt.has_all_weights = omissions.skip_absent_weights(
-        root, attempt.collector, keeps_names=attempt.scale.keeps_weights_names
-    )
+    runner = attempt.prepare_runner()
     for line in omissions.limits_of(root, shared.device, shared.options):
-        context.not_tested(
-            line.partition(": --")[0] if shared.scripted else line
-        )  # It has no such flags.
-    with blaming_unset_weights(root):
-        runner = attempt.runner = attempt.build_runner_at_start()
+        # `odet run` does not have the flags that these name.
+        context.not_tested(line.partition(": --")[0] if shared.scripted else line)
     runner.logger.info("%s\n%s", runner.meta["env_info"], runner.meta["config"])
     context.runner, context.running_config = runner, root
     yield from take_notes()
@@ -262,7 +255,9 @@ def train(attempt: Attempt) -> Iterator[Finding]:
         metrics=first.results.metrics,
         unseen_by_workers=first.unseen_by_workers,
         saved_files=shared.saved_files,
+        losses_at_real_size=lambda: losses_at_real_size(shared, attempt.scale),
     )
+    attempt.measures = context.training.model.measures
     yield from run_checks("train", context)
 
 
@@ -343,6 +338,21 @@ def overfit(attempt: Attempt) -> Iterator[Finding]:
         attempt.collector.enter("overfit")
         runner = attempt.build_runner_at_start(fast_forwards=False)
         yield overfit_one_batch(runner, budgets_of(attempt.root).overfit_steps, attempt.collector)
+
+
+def find_causes(rehearsal: Rehearsal) -> Iterator[Finding]:
+    """Undo the user's changes in trials, to explain a crash or an unusual first step."""
+    collector, attempt = rehearsal.collector, rehearsal.counted
+    if rehearsal.options.on_all_ranks or rehearsal.options.pdb:  # Neither can go on after a crash.
+        return
+    collector.enter("search")
+    search = Search(rehearsal, budgets_of(rehearsal.root).search_work)
+    if collector.has_errors:
+        explain_crashes(search, attempt.scale)
+    elif not collector.has_found("bad-normalisation", "odd-loss", "pipeline-mismatch/observed"):
+        yield from compare_with_relative(search, attempt.measures, attempt.scale)
+    if search.has_run_out:
+        collector.not_tested("the rest of the search for a cause (debug_config.search_work)")
 
 
 def memory(rehearsal: Rehearsal) -> Iterator[Finding]:

@@ -33,6 +33,8 @@ class Scale:
     batch_size: int = SMALL_BATCH
     keeps_weights_names: bool = False
     """Whether settings like `pretrained` stay although their files are not here."""
+    computes_features: bool = True
+    """If not, feature maps only get their shapes, which makes a step at the real size quick."""
 
     def __str__(self) -> str:
         size = f"up to {self.long_side} pixels" if self.long_side else "full size"

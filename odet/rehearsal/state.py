@@ -1,6 +1,7 @@
 """What the stages of a rehearsal share, and what each attempt has to itself."""
 
 import gc
+import math
 import os
 import tempfile
 from collections.abc import Callable, Iterator
@@ -16,6 +17,7 @@ from torch import distributed
 from odet.backends.mmdet2.adoption import adopt, datasets_of
 from odet.backends.mmdet2.build import build_runner
 from odet.backends.mmdet2.datasets import build_datasets
+from odet.backends.mmdet2.debug_flags import confine_outputs
 from odet.backends.mmdet2.early_stopping import EarlyStoppingHook
 from odet.backends.mmdet2.log import logging_to
 from odet.backends.mmdet2.model import load_initial_weights
@@ -23,33 +25,35 @@ from odet.backends.mmdet2.patches.checkpoints import NotDownloadedError, absent_
 from odet.backends.mmdet2.patches.norms import unsynchronise
 from odet.backends.mmdet2.runner import Runner
 from odet.checks.context import Context
+from odet.checks.model.measures import Measures
 from odet.checks.requirements import require_usable
 from odet.config.load import Loaded, copy_config
 from odet.config.sections import Section, flatten
-from odet.config.settings import CheckpointFiles
-from odet.config.splits import sources
+from odet.config.settings import CheckpointFiles, load_in_main_process
+from odet.config.splits import longest_side, sources
 from odet.data.built_datasets import Datasets
 from odet.distributed.devices import choose_device
 from odet.distributed.ranks import from_main, is_main
 from odet.flags import flags_on
 from odet.framework import Config
+from odet.rehearsal import omissions
 from odet.rehearsal.collector import FindingCollector
 from odet.rehearsal.fast_forward.hook_crashes import HookCrashes
 from odet.rehearsal.fast_forward.plan import Schedule
 from odet.rehearsal.fast_forward.recording import ScheduleRecorder, StateRecorder
 from odet.rehearsal.fast_forward.runner import FastForwardRunner, FinishedPass
-from odet.rehearsal.omissions import fit_frozen_norms, report_absent_weights
 from odet.rehearsal.report import Report
-from odet.rehearsal.retry import CrashListener
+from odet.rehearsal.retry import CrashListener, blaming_unset_weights
 from odet.rehearsal.script import ScriptedRun
-from odet.rehearsal.shrink import Scale
+from odet.rehearsal.shrink import Scale, shrink, shrink_for_script
 from odet.runtime.options import Options
 from odet.runtime.session import as_one_job, ending_together, process_settings
 from odet.storage.checkpoints import Checkpoint, load_all_weights
 from odet.storage.workspace import Workspace, workspace_for
-from odet.virtual_gpu.device import active_gpu
+from odet.virtual_gpu.device import active_gpu, is_virtual
 
 LOG_FILE = "rehearsal.log"
+_BATCH_AT_REAL_SIZE = 8
 _SPARE_FOLDER = "rehearsal"
 """Inside the debug folder, for when that holds the checkpoints of a run with debug flags."""
 
@@ -79,10 +83,22 @@ class Rehearsal:
     """Whether the full-size datasets could be built, and their pipelines tried."""
     runners_built: int = 0
     schedule: Schedule = field(init=False)
+    counted: "Attempt" = field(init=False)
+    """The attempt whose findings count."""
 
     @property
     def root(self) -> Section:
         return replace(Section.of(self.cfg), changes=self.collector.changes)
+
+    @property
+    def real_size(self) -> Scale:
+        """Only the virtual GPU can take a step without computing it."""
+        return Scale(
+            None, False, _BATCH_AT_REAL_SIZE, computes_features=not is_virtual(self.device)
+        )
+
+    def is_shrunk_at(self, scale: Scale) -> bool:
+        return (scale.long_side or math.inf) < (longest_side(self.root) or 0)
 
     def is_synthetic(self, split: str) -> bool:
         files = (source.get("ann_file") for source in sources(self.root, split))
@@ -132,7 +148,29 @@ class Attempt:
         self.saved_state = StateRecorder()
         self.learning_rates: dict[int, float] = {}
         self.checkpoint: Checkpoint | None = None
+        self.measures = Measures()
         self._has_changed_datasets = False
+
+    def prepare_data(self) -> None:
+        """Shrink the config, and build the small datasets from it."""
+        shared, root = self.rehearsal, self.root
+        how = shrink_for_script if shared.scripted else shrink
+        how(root, self.scale, shared.device, shared.flags_set_by_user)
+        omissions.skip_unfit_hooks(root, self.collector)
+        confine_outputs(root, shared.work_dir)
+        if shared.options.pdb:  # A debugger cannot stop in a loader worker.
+            load_in_main_process(root)
+        self.build_datasets()
+
+    def prepare_runner(self) -> FastForwardRunner:
+        """Build the first runner, without the weights that are not on this machine."""
+        self.context.resumed_from = omissions.take_resumed_checkpoint(self.root, self.collector)
+        self.has_all_weights = omissions.skip_absent_weights(
+            self.root, self.collector, keeps_names=self.scale.keeps_weights_names
+        )
+        with blaming_unset_weights(self.root):
+            self.runner = self.build_runner_at_start()
+        return self.runner
 
     def build_datasets(self) -> None:
         if not self.rehearsal.scripted:  # A script builds them with each runner.
@@ -161,7 +199,7 @@ class Attempt:
                 mirror_of = shared.workspace.mirror_of
                 runner = build_runner(self.cfg, self.datasets, shared.device, mirror_of, base)
         if not self.has_all_weights:
-            fit_frozen_norms(runner.model)
+            omissions.fit_frozen_norms(runner.model)
         runner.timestamp = Path(LOG_FILE).stem
         runner.train_loader.steps_per_epoch = shared.schedule.steps_per_epoch
         runner.guard.saves_replay = False
@@ -174,7 +212,7 @@ class Attempt:
         """For weights that a constructor loads, such as those in a teacher's own config."""
         self.has_all_weights = False
         keys = (key for key, value in flatten(self.root.values) if str(value) == weights)
-        report_absent_weights(weights, why, next(keys, "model"), self.collector)
+        omissions.report_absent_weights(weights, why, next(keys, "model"), self.collector)
 
     def build_runner_at_start(self, *, fast_forwards: bool = True) -> Any:
         """With the weights that the real run starts from, as far as they are on this machine."""
@@ -188,7 +226,7 @@ class Attempt:
                 self.collector.not_tested(
                     f"the weights {weights}, which load_from does not replace"
                 )
-                fit_frozen_norms(runner.model)
+                omissions.fit_frozen_norms(runner.model)
                 runner.load_checkpoint(self.cfg.load_from)
         return runner
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from odet.checks.crashes import diagnose
-from odet.config.files import check_syntax, find_config_file, has_prefix, resolve
+from odet.config.files import find_config_file, has_prefix, resolve
 from odet.config.load import (
     Loaded,
     apply_overrides,
@@ -22,6 +22,7 @@ from odet.config.load import (
     with_references_filled,
 )
 from odet.config.origins import Origins
+from odet.config.preview import preview
 from odet.config.registrations import import_registering_modules
 from odet.config.sections import Section, plain
 from odet.data.splits import remembering_folders
@@ -57,16 +58,16 @@ def config_name(source: ConfigSource) -> str:
 def find_and_set_up(
     source: ConfigSource, overrides: Mapping[str, Any] | None = None
 ) -> Path | None:
-    """Report a missing file or a syntax error, and only then import the slow frameworks.
+    """Report a missing file or base, or a syntax error. Only then import the frameworks.
 
     Returns the Python config's file, which for a recipe is its model's.
     """
     path = find_config_file(source) if isinstance(source, str | os.PathLike) else None
     if is_recipe(source):
         path = Recipe.of(source, overrides or {}).model_file()
-    if path is not None:
-        check_syntax(path)
     enter_project_of(path or source_file(source))
+    if path is not None:
+        preview(path)
     setup()
     require_own_copies_in_use()
     return path

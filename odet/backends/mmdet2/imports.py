@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from odet.backends.mmdet2.patches.old_libraries import pass_for_mmpycocotools
+from odet.backends.mmdet2.patches.slow_imports import slow_imports_deferred
 from odet.diagnostics.findings import OdetError
 from odet.diagnostics.packages import package_folder
 from odet.diagnostics.releases import changed_files
@@ -49,7 +50,8 @@ def import_mmcv() -> None:
 def import_mmdet() -> None:
     if folder := package_folder("mmdet"):
         pass_for_mmpycocotools(folder)
-    _import_checked("mmdet", "apis", "core", "datasets", "models")  # They fill the registries.
+    with slow_imports_deferred():
+        _import_checked("mmdet", "apis", "core", "datasets", "models")  # They fill the registries.
 
 
 def _import_checked(name: str, *parts: str) -> None:

@@ -30,6 +30,7 @@ from odet.backends.mmdet2.available import class_or_empty, find
 from odet.backends.mmdet2.datasets import build_source, configured_names, known_labels, label_names
 from odet.backends.mmdet2.folder_dataset import FolderDataset
 from odet.backends.mmdet2.hooks import numeric_metrics
+from odet.backends.mmdet2.loader import collate_samples as collate
 from odet.backends.mmdet2.log import prints_logged
 from odet.backends.mmdet2.model import INITIALISES_WHEN_BUILT, OnDevice, bare_detector, detect
 from odet.backends.mmdet2.patches.checkpoints import load_existing, load_from_local
@@ -43,6 +44,7 @@ __all__ = [
     "INITIALISES_WHEN_BUILT",
     "bare_detector",
     "build_source",
+    "collate",
     "configured_names",
     "detect",
     "fast_loader_obstacle",
@@ -82,6 +84,7 @@ _REGISTRIES: dict[RegistryName, Any] = {
     "sampler": BBOX_SAMPLERS,
     "coder": BBOX_CODERS,
 }
+_FORMATTING = ("DefaultFormatBundle", "ImageToTensor", "ToTensor", "ToDataContainer", "Collect")
 _IOU_LOSSES = tuple(loss for name, loss in vars(models.losses).items() if name.endswith("IoULoss"))
 _OTHER_HEADS = tuple(
     class_or_empty(f"models.{name}")
@@ -98,6 +101,7 @@ _ROLES: dict[ComponentRole, tuple[RegistryName, tuple[type, ...]]] = {
     "box filter": ("transform", (_transform("FilterAnnotations"),)),
     "test-time augmentation": ("transform", (_transform("MultiScaleFlipAug"),)),
     "albumentations": ("transform", (_transform("Albu"),)),
+    "formatting": ("transform", tuple(map(_transform, _FORMATTING))),
     "annotated dataset": ("dataset", (CustomDataset,)),
     "coco dataset": ("dataset", (datasets.CocoDataset,)),
     "voc dataset": ("dataset", (class_or_empty("datasets.XMLDataset"),)),

@@ -66,7 +66,7 @@ def check_losses_train(context: Context) -> Iterator[Finding]:
             "name.",
         )
     zero = [name for name, seen in summed.items() if all(t.value == 0 for t in seen)]
-    if zero and not context.training.model.has_crashed:  # The batches with boxes may be those.
+    if zero and not context.training.model.has_crashed and (zero := _confirmed(zero, context)):
         yield Finding(
             "untrained-loss/always-zero",
             "warning",
@@ -83,6 +83,14 @@ def check_losses_train(context: Context) -> Iterator[Finding]:
             "MMDetection adds up the terms with 'loss' in their name.",
             "Rename it to train on it, or detach it.",
         )
+
+
+def _confirmed(zero: list[str], context: Context) -> list[str]:
+    """On a shrunk image, boxes may be too small for every anchor."""
+    if (losses := context.training.losses_at_real_size()) is None:
+        context.not_tested(f"{some_of(zero)}: 0 on the shrunk images, and not known at full size")
+        return []
+    return [name for name in zero if not losses.get(name)]
 
 
 @register_check(

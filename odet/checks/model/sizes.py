@@ -1,5 +1,6 @@
-"""Check that the user's backbone and neck take the image sizes of the real run."""
+"""Check that the backbone and the neck take the image sizes of the real run."""
 
+import re
 from collections.abc import Iterator
 from copy import deepcopy
 from itertools import chain, islice
@@ -9,6 +10,8 @@ import torch
 from torch import nn
 
 from odet.checks.context import Context
+from odet.config.sections import flatten
+from odet.config.splits import STRIDE
 from odet.diagnostics.findings import Finding
 from odet.diagnostics.registry import register_check
 from odet.diagnostics.tracebacks import describe
@@ -17,6 +20,7 @@ from odet.diagnostics.user_code import has_user_code, is_user_code
 Shape = tuple[int, ...]
 """Channels, height and width."""
 
+_SHAPES_FEATURES = re.compile(r"model\.(backbone|neck)\.|data\..*pipeline")
 _MOST_SCREENED = 12
 _MOST_CONFIRMED = 2
 
@@ -27,7 +31,10 @@ def check_real_image_sizes(context: Context) -> tuple[Finding, ...]:
     model, known = context.model, context.training.model.image_shape
     parts = [getattr(model, name, None) for name in ("backbone", "neck")]
     is_users = is_user_code(model) or any(has_user_code(part) for part in parts if part is not None)
-    if not (is_users and known):
+    # The zoo's networks take what its pipelines give, which is padded to their stride.
+    is_unpadded = any(side % STRIDE for _, *sides in context.pipelines.shapes for side in sides)
+    keys = (key for key, _ in flatten(context.config.values) if _SHAPES_FEATURES.match(key))
+    if not (known and (is_users or (is_unpadded and any(map(context.origins.is_users, keys))))):
         return ()
     if any(change.key.endswith(".img_size") for change in context.running_config.changes):
         context.not_tested("the backbone at the real image sizes: it was built for smaller ones")

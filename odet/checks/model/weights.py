@@ -10,10 +10,11 @@ from torch import nn
 from odet.checks.context import Context
 from odet.config.components import user_classes_in
 from odet.config.load import make_config
-from odet.config.sections import Section, flatten, plain
+from odet.config.sections import Section, flatten, is_within, plain
 from odet.config.settings import runner_settings
 from odet.diagnostics.findings import Finding, OdetError, did_you_mean, some_of
 from odet.diagnostics.registry import Code, register_check
+from odet.diagnostics.user_code import has_user_code
 from odet.framework import Config, framework
 from odet.seeding import seed_everything
 from odet.storage.checkpoints import Checkpoint
@@ -213,28 +214,48 @@ def check_custom_keys(context: Context) -> Iterator[Finding]:
     stage="build",
     codes={
         "frozen-at-random": Code(
-            "Much of a part of the model is frozen, and the config names no weights for it, so it "
-            "stays random.",
+            "Layers are frozen, and the config names no weights for them, so they stay random.",
             example="`frozen_stages=4` with `init_cfg=None`.",
             fix="Load pretrained weights, or set `frozen_stages=-1`.",
-        )
+        ),
+        "unlike-base/weights": Code(
+            "A part starts from random weights, although the base config loads some for it and no "
+            "setting asks for none. This is a note.",
+            example="A new backbone with `_delete_=True`, which drops the base's `init_cfg` too.",
+            fix="Name its weights in `init_cfg`, or write `init_cfg=None`.",
+        ),
     },
 )
 def check_frozen_layers_have_weights(context: Context) -> Iterator[Finding]:
     model = context.model
-    if any(
-        value and key.endswith(_WEIGHTS_SETTINGS) for key, value in flatten(context.config.values)
-    ):
+    if _named_weights(context.config.values):
         return
+    of_base = _named_weights(context.origins.zoo_values)
+    trained = Counter(one.shape for one in model.parameters() if one.requires_grad)
     for name, part in model.named_children():
-        sizes = {key: p.numel() for key, p in part.named_parameters() if not p.requires_grad}
-        if sum(sizes.values()) > _FROZEN_SHARE * sum(p.numel() for p in part.parameters()):
-            layers = some_of(dict.fromkeys(key.partition(".")[0] for key in sizes))
+        key, settings = f"model.{name}", context.config.child("model").child(name)
+        frozen = {path: one for path, one in part.named_parameters() if not one.requires_grad}
+        lost = next((file for at, file in of_base.items() if is_within(at, key)), None)
+        of_lost = f" The base config loads {lost} there." if lost else ""
+        # What the base freezes, it freezes because it is pretrained.
+        limit = 0 if lost else _FROZEN_SHARE * sum(one.numel() for one in part.parameters())
+        # A frozen twin of layers that are trained, such as an averaged teacher, follows them.
+        is_twin = has_user_code(model) and Counter(one.shape for one in frozen.values()) <= trained
+        if sum(one.numel() for one in frozen.values()) > limit and not is_twin:
+            layers = some_of(dict.fromkeys(path.partition(".")[0] for path in frozen))
             message = (
                 f"The config names no weights, so these layers are frozen at random: {layers}."
             )
             remedy = "Load pretrained weights, or set frozen_stages=-1."
-            yield Finding("frozen-at-random", "warning", f"model.{name}", message, remedy)
+            yield Finding("frozen-at-random", "warning", key, message + of_lost, remedy)
+        elif lost and not {"init_cfg", "pretrained"} & settings.values.keys():
+            message = f"The {name} starts from random weights.{of_lost}"
+            remedy = "Name its weights in init_cfg. If it is meant so, write init_cfg=None."
+            yield Finding("unlike-base/weights", "note", key, message, remedy)
+
+
+def _named_weights(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: one for key, one in flatten(values) if one and key.endswith(_WEIGHTS_SETTINGS)}
 
 
 @register_check(

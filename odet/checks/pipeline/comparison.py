@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from itertools import cycle
+from math import log
+from statistics import median
 from typing import Literal
 
 import numpy as np
@@ -39,9 +41,33 @@ def check_pipelines_agree(context: Context) -> Iterator[Finding]:
         return
     one, other = _largest_pixel(train), _largest_pixel(val)
     if min(one, other) > 0 and max(one / other, other / one) > _LARGEST_PIXEL_RATIO:
-        yield _mismatch(f"Pixels reach {one:.3g} in training, but {other:.3g} in validation.")
+        message = f"Pixels reach {one:.3g} in training, but {other:.3g} in validation."
+        if record := _one_sided_scaling(train, val, one / other):
+            factor = median(record.pixel_gains)
+            yield _mismatch(f"{message} {record.name} multiplies them by {factor:.3g}.", record.key)
+        else:
+            yield _mismatch(message)
     elif any(record.inputs for record in context.pipelines.transforms):  # One is the user's.
         yield from _compare_colours(context, train, val)
+
+
+def _one_sided_scaling(
+    train: SplitRecord, val: SplitRecord, ratio: float
+) -> TransformRecord | None:
+    """The transform, on either side, that accounts best for the `ratio` of their pixels."""
+
+    def gains(split: SplitRecord) -> dict[TransformRecord, float]:
+        scaling = (one for one in split.transforms if one.pixel_gains)
+        return {one: log(gain) for one in scaling if (gain := median(one.pixel_gains)) > 0}
+
+    left_over: dict[TransformRecord, float] = {}
+    for split, other, sign in ((train, val, 1), (val, train, -1)):
+        names = {record.name for record in other.transforms}
+        for record, gain in gains(split).items():
+            if record.name not in names and not hasattr(record.transform, "transforms"):
+                left_over[record] = abs(log(ratio) - sign * gain)
+    best = min(left_over, key=left_over.__getitem__, default=None)
+    return best if best and left_over[best] < log(_LARGEST_PIXEL_RATIO) else None
 
 
 def _largest_pixel(split: SplitRecord) -> float:

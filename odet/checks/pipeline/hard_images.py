@@ -21,8 +21,11 @@ _SEARCH_BUDGET = 400_000
 _COST_OF_AN_IMAGE = 5
 _FACTOR_FOR_FILES = 16
 
+_THIN = 2
 _HEADERS_READ = 200
 _MOST_PICKS_FOR_CLASSES = 40
+
+Box = tuple[float, ...]
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,7 @@ class _Summary:
     smallest_side: float = np.inf
     width: int = 1
     height: int = 1
+    oddities: frozenset[str] = frozenset()
 
 
 # For each of these, the image with the highest value is picked, if that value is above 0.
@@ -77,6 +81,21 @@ _EXTREMES: dict[str, Callable[[_Summary], float]] = {
 _DEMANDING = {"most boxes", "widest", "tallest"}
 
 
+def box_oddities(boxes: np.ndarray, width: float, height: float) -> dict[str, np.ndarray]:
+    """For each thing that a transform or a loss may not expect of a box, which boxes have it."""
+    start, end, size = boxes[:, :2], boxes[:, 2:], np.array([width, height])
+    oddities = {
+        "is inverted": end < start,
+        "has no area": end == start,
+        "lies wholly outside its image": (start >= size) | (end <= 0),
+        "starts outside its image": start < 0,
+        "ends outside its image": end > size,
+        "is a pixel or two wide": end - start <= _THIN,
+        "touches its image's far edge": end == size,
+    }
+    return {name: has_it.any(axis=1) for name, has_it in oddities.items()}
+
+
 def choose_hard_images(dataset: Any, time_limit: float = Budgets.time_limit) -> HardImages:
     """Search a dataset, which may be a wrapper. Of a large one, a fixed random part is searched."""
     hard, order = HardImages(), random.Random(0).sample(range(len(dataset)), len(dataset))
@@ -88,6 +107,9 @@ def choose_hard_images(dataset: Any, time_limit: float = Budgets.time_limit) -> 
         values = list(map(measure, images))
         if max(values) > (0 if reason in _CASES else min(values)):
             reasons.setdefault(images[values.index(max(values))], []).append(reason)
+    first_with = {oddity: image for image in reversed(images) for oddity in sorted(image.oddities)}
+    for oddity, image in first_with.items():
+        reasons.setdefault(image, []).append(oddity)
     for reason, image in _unusual_colour_modes(dataset, images[:_HEADERS_READ]).items():
         reasons.setdefault(image, []).append(reason)
     for image, texts in reasons.items():
@@ -133,8 +155,12 @@ def _cost_factor(source: Any) -> int:
 def _summarise(source: Any, inner: int, index: int) -> _Summary:
     info, annotation = source.data_infos[inner], source.get_ann_info(inner)
     boxes = np.asarray(annotation["bboxes"], float).reshape(-1, 4)
+    size = info.get("width", np.inf), info.get("height", np.inf)
+    odd = (name for name, has_it in box_oddities(boxes, *size).items() if has_it.any())
+    masks = (_mask_oddity(mask) for mask in annotation.get("masks") or ())
     return _Summary(
         index,
+        oddities=frozenset((*(f"a box that {name}" for name in odd), *filter(None, masks))),
         labels=frozenset(map(int, annotation["labels"])),
         boxes=len(boxes),
         ignored_boxes=len(annotation.get("bboxes_ignore", ())),
@@ -142,6 +168,14 @@ def _summarise(source: Any, inner: int, index: int) -> _Summary:
         width=max(info.get("width", 1), 1),
         height=max(info.get("height", 1), 1),
     )
+
+
+def _mask_oddity(mask: Any) -> str | None:
+    if isinstance(mask, dict):
+        return "a run-length mask"
+    if not isinstance(mask, list):
+        return None
+    return "a mask in several parts" if len(mask) > 1 else None if mask else "an empty mask"
 
 
 def _unusual_colour_modes(dataset: Any, images: list[_Summary]) -> dict[str, _Summary]:

@@ -1,6 +1,7 @@
 """Wrap the transforms of a built pipeline, and record what each one does to the samples."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, field
@@ -8,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from odet.checks.pipeline.hard_images import Box, box_oddities
+from odet.checks.pipeline.provenance import Provenance
 from odet.checks.pipeline.samples import Rule, SampleView, broken_rules, describe_types
 from odet.config.components import role_classes
 from odet.config.sections import Section
@@ -49,10 +52,15 @@ class TransformRecord:
     changes_annotations: bool = False
     share: float = 1.0
     """How much of the usual number of experiments it gets."""
+    pixel_gains: list[float] = field(default_factory=list)
+    """For each typical call, the factor by which it changed the largest pixel value."""
 
     @property
     def name(self) -> str:
         return type(self.transform).__name__
+
+    def __str__(self) -> str:
+        return f"{self.name}, at {self.key}"
 
 
 @dataclass(eq=False)
@@ -67,8 +75,12 @@ class Draw:
     """A sample that a transform is to return once, instead of being called."""
     violations: dict[Rule, tuple[TransformRecord, str]] = field(default_factory=dict)
     """For each rule, the last transform that broke it, and what that returned."""
-    removed_by: dict[str, TransformRecord] = field(default_factory=dict)
-    crashed_in: TransformRecord | None = None
+    provenance: Provenance = field(default_factory=Provenance)
+    running: list[tuple[TransformRecord, Any]] = field(default_factory=list)
+    """The transforms that have not returned yet, outermost first, each with its input."""
+    odd_boxes: dict[Box, str] = field(default_factory=dict)
+    """Those that were loaded, each with what is odd about it."""
+    boxes_left_out: Container[Box] = ()
     last_user_output: tuple[TransformRecord, str] | None = None
     """The last of the user's transforms to run, and the types that it returned."""
     user_arrays: list[tuple[TransformRecord, str, Any, Any]] = field(default_factory=list)
@@ -82,13 +94,11 @@ class Draw:
 
     def explain(self, error: Exception) -> str:
         """Where the draw crashed, and which earlier transform may be the cause."""
-        lines = [f"In {self.crashed_in.name}, at {self.crashed_in.key}."] if self.crashed_in else []
-        key = error.args[0] if isinstance(error, KeyError) and error.args else None
-        if isinstance(key, str) and key in self.removed_by:
-            lines.append(f"{self.removed_by[key].name} removed {key!r}.")
-        elif self.violations:
-            lines += [f"{one.name} returned {text}." for one, text in self.violations.values()]
-        elif self.last_user_output and self.last_user_output[0] is not self.crashed_in:
+        crashed_in, given = self.running[-1] if self.running else (None, None)
+        lines = [f"In {crashed_in}.", *self.provenance.explain_crash(error, given)]
+        lines = lines if crashed_in else []
+        lines += [f"{one.name} returned {text}." for one, text in self.violations.values()]
+        if len(lines) <= 1 and self.last_user_output and self.last_user_output[0] is not crashed_in:
             record, types = self.last_user_output
             lines.append(f"Before it, {record.name} returned {types}.")
         return "\n".join(lines)
@@ -160,17 +170,19 @@ class _RecordedTransform:
     def __call__(self, sample: Any) -> Any:
         record, recorder, draw = self._record, self._recorder, self._recorder.draw
         # The transform may change the sample in place, so its input is read first.
-        before, keys = SampleView.of(sample), _keys(sample)
+        before = SampleView.of(sample)
         already_broken = broken_rules(before, recorder.classes)
         if self._is_users and recorder.has_room_for(record):
             record.inputs.append((draw, deepcopy(sample)))
             recorder.pixels_kept += before.pixel_count
-        try:
-            is_substituted = record in draw.substitutes
-            result = draw.substitutes.pop(record) if is_substituted else self._transform(sample)
-        except Exception:
-            draw.crashed_in = draw.crashed_in or record  # The innermost one gets here first.
-            raise
+        draw.provenance.note_input(sample, str(draw.running[-1][0]) if draw.running else None)
+        pixels_before = draw.provenance.summary_of("img")
+        draw.running.append((record, sample))  # After a crash, it stays there.
+        is_substituted = record in draw.substitutes
+        result = draw.substitutes.pop(record) if is_substituted else self._transform(sample)
+        draw.running.pop()
+        if isinstance(self._transform, role_classes("annotation loader")):
+            _sift_boxes(result, draw)
         after = SampleView.of(result)
         recorder.pixels_handled += max(before.pixel_count, after.pixel_count)
         if draw.is_typical:
@@ -181,7 +193,10 @@ class _RecordedTransform:
             colour = np.resize(recorder.fill_colour, after.pixels.shape[2:])
             result["img"] = np.full_like(after.pixels, colour)
         self._note_violations(after, already_broken)
-        draw.removed_by.update(dict.fromkeys(keys - _keys(result), record))
+        draw.provenance.note_output(result, str(record))
+        pixels = draw.provenance.summary_of("img")
+        if draw.is_typical and pixels and pixels.magnitude and pixels_before:
+            record.pixel_gains.append(pixels.magnitude / (pixels_before.magnitude or math.inf))
         if self._is_users:
             draw.last_user_output = record, describe_types(result)
             keys = _keys(result) if len(draw.user_arrays) < _MOST_ARRAYS_WATCHED else set()
@@ -209,6 +224,21 @@ class _RecordedTransform:
             applies = self._is_users or rule.applies_to_stock
             if applies and rule not in already_broken and not is_by_nested:
                 violations[rule] = self._record, text
+
+
+def _sift_boxes(sample: Any, draw: Draw) -> None:
+    """Note the odd boxes that have been loaded, and take out those that the draw goes without."""
+    view = SampleView.of(sample)
+    if view.pixels is None or view.labels is None or len(view.labels) != len(view.corners):
+        return
+    boxes = [tuple(box) for box in view.corners.tolist()]
+    for oddity, has_it in box_oddities(view.corners, *view.pixels.shape[1::-1]).items():
+        for index in np.flatnonzero(has_it):
+            draw.odd_boxes.setdefault(boxes[index], oddity)
+    kept = np.flatnonzero([box not in draw.boxes_left_out for box in boxes])
+    for key in ("gt_bboxes", "gt_labels", "gt_masks") if len(kept) < len(boxes) else ():
+        if key in sample:
+            sample[key] = sample[key][kept]
 
 
 def _has_flipped_padding(view: SampleView) -> bool:

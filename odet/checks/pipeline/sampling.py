@@ -11,21 +11,24 @@ from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, field
 from itertools import chain, cycle, islice
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import torch
 
 from odet.checks.context import Context
-from odet.checks.pipeline.hard_images import HardImage, HardImages, choose_hard_images
+from odet.checks.pipeline.hard_images import Box, HardImage, HardImages, choose_hard_images
+from odet.checks.pipeline.provenance import Provenance, explain_collation
 from odet.checks.pipeline.recording import Draw, Recorder, TransformRecord
 from odet.checks.pipeline.samples import SampleView, broken_rules, describe_types
 from odet.config.budgets import budgets_of
 from odet.config.components import role_classes
 from odet.config.sections import Section
-from odet.data.built_datasets import image_file_at, locate
+from odet.config.settings import loader_settings
+from odet.data.built_datasets import Draws, image_file_at, locate
+from odet.diagnostics.bisection import Result, smallest_undoing
 from odet.diagnostics.findings import OdetError
-from odet.diagnostics.tracebacks import naming_the_image
+from odet.diagnostics.tracebacks import naming_the_image, place_of_crash
 from odet.diagnostics.user_code import is_user_code
 from odet.distributed.ranks import from_main
 from odet.framework import framework
@@ -43,6 +46,9 @@ _VALIDATION_SHARE = 0.25
 
 _MOST_TRANSFORMS_IN_FULL = 4
 _SAMPLES_KEPT = 12
+_SHAPES_BATCHED = 4
+_MOST_ODD_BOXES = 16
+_TYPICAL_BATCH = 2
 _STEERED_POSITIONS = 4
 _STEERING_CANDIDATES = 5000
 _STEERINGS = 2 * _STEERED_POSITIONS  # A low and a high number at each position.
@@ -52,6 +58,7 @@ _STEERINGS = 2 * _STEERED_POSITIONS  # A low and a high number at each position.
 class SplitRecord:
     """What one split's pipeline did."""
 
+    name: Literal["train", "val"]
     sections: list[Section]
     dataset: Any
     transforms: list[TransformRecord] = field(default_factory=list)
@@ -61,6 +68,10 @@ class SplitRecord:
     shapes: set[tuple[int, ...]] = field(default_factory=set)
     """The channels, height and width of the images that came out."""
     gave_empty_sample: bool = False
+    provenance: Provenance = field(default_factory=Provenance)
+    """Of the first sample that came out."""
+    of_each_shape: dict[Any, tuple[Draw, Any]] = field(default_factory=dict)
+    """A few samples that differ in their keys or their image's shape."""
 
 
 @dataclass(frozen=True)
@@ -82,6 +93,12 @@ class PipelineRecord:
         return self.train.samples
 
     @property
+    def typical_draws(self) -> Draws:
+        size = len(self.train.dataset)
+        indexes = random.Random(0).sample(range(size), min(size, _TYPICAL_BATCH))
+        return Draws("train", tuple((index, 0) for index in (indexes * 2)[:_TYPICAL_BATCH]))
+
+    @property
     def shapes(self) -> set[tuple[int, ...]]:
         return self.train.shapes | (self.val.shapes if self.val else set())
 
@@ -93,7 +110,7 @@ class PipelineRecord:
 def record_pipelines(root: Section, context: Context) -> PipelineRecord:
     datasets = context.datasets
     hard = from_main(lambda: search_hard_images(datasets.train, "training", context))
-    train = SplitRecord(root.sections("data.train"), datasets.train)
+    train = SplitRecord("train", root.sections("data.train"), datasets.train)
     classes = len(framework().label_names(datasets.train))
     with context.running_experiment():
         _Sampler(train, "training", classes, context).run(hard.picks, share=1)
@@ -104,11 +121,20 @@ def record_pipelines(root: Section, context: Context) -> PipelineRecord:
     val, val_hard = None, HardImages()
     if datasets.val is not None:
         val_hard = search_hard_images(datasets.val, "validation", context)
-        val = SplitRecord(root.sections("data.val"), datasets.val)
+        val = SplitRecord("val", root.sections("data.val"), datasets.val)
         extremes = [pick for pick in val_hard.picks if pick.is_extreme]
         with context.running_experiment():
             _Sampler(val, "validation", 0, context).run(extremes, share=_VALIDATION_SHARE)
     return PipelineRecord(train, val, hard.picks, val_hard.box_counts, gives_empty, may_give_empty)
+
+
+def redraw(dataset: Any, draws: Draws) -> Any:
+    """The batch that `draws` names."""
+    samples = []
+    for index, seed in draws.indexes_and_seeds:
+        seed_host(seed)
+        samples.append(dataset[index])
+    return framework().collate(samples)
 
 
 def search_hard_images(dataset: Any, split: str, context: Context) -> HardImages:
@@ -139,6 +165,7 @@ class _Sampler:
     def __init__(self, split: SplitRecord, name: str, classes: int, context: Context) -> None:
         self._split, self._name, self._context = split, name, context
         self._budgets, self._recorder = budgets_of(context.config), Recorder(classes)
+        self._crashed_at: set[str] = set()
 
     def run(self, picks: list[HardImage], share: float) -> None:
         """`share` is the part of the budget that this split gets."""
@@ -161,6 +188,26 @@ class _Sampler:
             for record in users:
                 record.share = min(share_of_each, 1)
                 self._call_alone(record, share / len(users))
+        self._make_mixed_batch()
+
+    def _make_mixed_batch(self) -> None:
+        """The few images of an attempt may all be alike, which hides what cannot be batched."""
+        split = self._split
+        chosen, split.of_each_shape = list(split.of_each_shape.values()), {}
+        size = loader_settings(self._context.config, split.name)["samples_per_gpu"]
+        if (
+            not chosen or self._context.runs_script
+        ):  # A script may have its own way to make batches.
+            return
+        draws, samples = zip(*chosen[:size], strict=True)
+        try:
+            framework().collate(list(samples))
+        except Exception as error:
+            why = "\n".join(explain_collation(list(samples), split.provenance))
+            self._context.on_crash(error, why, self._named(*draws))
+
+    def _named(self, *draws: Draw) -> Draws:
+        return Draws(self._split.name, tuple((draw.index, draw.seed) for draw in draws))
 
     def _draw_typical(self, picks: list[HardImage], required: int, share: float) -> None:
         """Draw the hard images, and then others with a hard one again after every three."""
@@ -204,10 +251,19 @@ class _Sampler:
         except Exception as error:
             if isinstance(error, OdetError) and error.finding.code == "empty-split":
                 raise  # The pipeline rejects every sample, so further draws would be in vain.
-            self._context.on_crash(error, draw.explain(error))
+            boxes = list(self._blame_boxes(draw, place_of_crash(error)))
+            # If a box is the cause, no setting need be searched for one.
+            to_search = None if boxes else self._named(draw)
+            self._context.on_crash(error, "\n".join([draw.explain(error), *boxes]), to_search)
             return None
         draw.note_overwritten_arrays()
         view = SampleView.of(sample)
+        if not split.of_each_shape:
+            split.provenance = draw.provenance
+        if len(split.of_each_shape) < _SHAPES_BATCHED:
+            keys = tuple(sample) if isinstance(sample, dict) else ()
+            form = keys, getattr(view.pixels, "shape", None), len(view.corners)
+            split.of_each_shape.setdefault(form, (draw, sample))
         if view.pixels is not None and view.pixels.ndim == 3 and view.is_formatted:
             split.shapes.add(np.moveaxis(view.pixels, 2, 0).shape)
         split.gave_empty_sample |= view.boxes is not None and view.boxes.size == 0
@@ -216,6 +272,26 @@ class _Sampler:
                 record, text = draw.violations[rule]
                 record.violations.setdefault(rule, (text, image_file_at(split.dataset, draw.index)))
         return sample
+
+    def _blame_boxes(self, failed: Draw, place: str) -> Iterator[str]:
+        """Draw the same sample again without its odd boxes, by halves."""
+        if place in self._crashed_at or not failed.is_typical:
+            return
+        self._crashed_at.add(place)
+
+        def try_without(boxes: list[Box]) -> Result:
+            draw = Draw(failed.index, failed.seed, is_typical=False, boxes_left_out=boxes)
+            self._recorder.draw = draw
+            seed_host(failed.seed)
+            try:
+                self._split.dataset[failed.index]
+            except Exception as error:
+                return Result.FAILS if place_of_crash(error) == place else Result.UNCLEAR
+            return Result.WORKS
+
+        for box in smallest_undoing(list(failed.odd_boxes)[:_MOST_ODD_BOXES], try_without):
+            corners = ", ".join(f"{value:g}" for value in box)
+            yield f"It works without the box [{corners}], which {failed.odd_boxes[box]}."
 
     def _call_alone(self, record: TransformRecord, share: float) -> None:
         """Look for a transform's rare branches. A new kind of output is sent down the pipeline."""

@@ -91,6 +91,6 @@ class HookCrashes:
     def _report(self, crash: Crash) -> None:
         name = type(crash.hook).__name__
         if crash.hook is None or name not in self._reported_hooks:
-            self._collector.add_crash(crash.error, crash.moment)
+            self._collector.add_crash(crash.error, crash.moment, step=crash.step)
         if crash.hook is not None and not isinstance(crash.hook, EngineHook):
             self._reported_hooks.add(name)

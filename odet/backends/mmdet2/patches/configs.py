@@ -14,7 +14,14 @@ from typing import Any
 from mmcv import Config
 from mmcv.utils import config
 
-from odet.config.files import check_syntax, locate, short_name, zoo_folder, zoo_substitute
+from odet.config.files import (
+    check_syntax,
+    locate,
+    locate_base,
+    short_name,
+    zoo_folder,
+    zoo_substitute,
+)
 from odet.diagnostics.findings import OdetError
 from odet.diagnostics.user_code import place
 from odet.framework import ParsedFile
@@ -81,27 +88,11 @@ def _in_a_checkout(filename: str) -> str:
 
 
 def _locate_base(filename: str) -> Path:
-    where = f"{_being_read[-1]}: _base_"
     if in_zoo := zoo_substitute(filename):
         message = f"{os.path.normpath(filename)} is not there, so {short_name(in_zoo)} is used."
         remedy = "To use another release's file, put a checkout of MMDetection at that place."
         add_note("base-from-zoo", f"{place(str(_being_read[-1]))}: _base_", message, remedy)
-        return in_zoo
-    try:
-        path = locate(filename)
-    except OdetError as error:
-        message = f"There is no config file {error.finding.where}."
-        raise OdetError(
-            message, code="missing-config", where=where, remedy=error.finding.remedy
-        ) from None
-    if any(path.samefile(child) for child in _being_read):
-        raise OdetError(
-            f"{path} inherits from itself.",
-            code="bad-config",
-            where=where,
-            remedy="Remove one of the _base_ entries that form the cycle.",
-        )
-    return path
+    return locate_base(filename, _being_read)
 
 
 def _line_suffix(error: Exception) -> str:

@@ -1,0 +1,146 @@
+"""Find the cause of a crash by experiment: undo the user's changes by halves until it works."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice, takewhile
+
+from odet.config.differences import Difference, undone
+from odet.config.sections import is_within
+from odet.diagnostics.bisection import Result, smallest_undoing
+from odet.diagnostics.findings import Finding
+from odet.rehearsal.collector import RecordedCrash
+from odet.rehearsal.relatives import changes_from_relatives, optional_parts, other_priorities
+from odet.rehearsal.shrink import Scale
+from odet.rehearsal.state import Rehearsal
+from odet.rehearsal.trials import Outcome, Step, Trial, steps_to_reproduce
+
+_MOST_CRASHES = 2
+_MOST_CAUSES = 3
+"""A longer list says no more than that the config differs from its base."""
+_CODES_WITHOUT_A_CAUSE = ("crash", "non-finite-loss")
+# What each step reads of a config. The others read all of it.
+_READ_BY = {
+    Step.SAMPLES: ("data",),
+    Step.HOOKS: (
+        *("custom_hooks", "log_config", "lr_config", "momentum_config", "checkpoint_config"),
+        *("evaluation", "runner", "workflow", "optimizer", "optimizer_config"),
+    ),
+    Step.EVALUATION: ("model", "test_cfg", "data.val", "evaluation", "fp16", "custom_hooks"),
+    Step.BATCH: (
+        *("model", "train_cfg", "data.train", "data.samples_per_gpu", "data.train_dataloader"),
+        *("fp16", "optimizer_config", "custom_hooks", "load_from", "odet_config"),
+    ),
+}
+
+
+@dataclass
+class Search:
+    """Trials with some changes undone. All of a rehearsal's share one budget."""
+
+    rehearsal: Rehearsal
+    work_left: int
+    has_run_out: bool = False
+
+    def run(self, trial: Trial, changes: Sequence[Difference], **how: bool) -> Outcome | None:
+        if trial.work > self.work_left:
+            self.has_run_out = True
+            return None
+        self.work_left -= trial.work
+        return trial.run(undone(self.rehearsal.root.values, changes), **how)
+
+    def causes(
+        self, trial: Trial, changes: Iterable[Difference], judge: Callable[[Outcome], Result]
+    ) -> list[Difference]:
+        def try_without(some: list[Difference]) -> Result:
+            outcome = self.run(trial, some)
+            return Result.UNCLEAR if outcome is None else judge(outcome)
+
+        found = smallest_undoing(read_by(trial.step, changes), try_without)
+        return found if len(found) <= _MOST_CAUSES else []
+
+    def sentence(self, causes: Sequence[Difference], start: str = "It works") -> str:
+        """As in: It works without `flip=True` (cfg.py:14: data.val.pipeline.1.flip)."""
+        origins = self.rehearsal.context.origins
+        places = (origins.place(Finding("", "note", one.key, "")).where for one in causes)
+        parts = (f"{one.remedy} ({at})" for one, at in zip(causes, places, strict=True))
+        return f"{start} {' and '.join(parts)}."
+
+
+def read_by(step: Step, changes: Iterable[Difference]) -> list[Difference]:
+    parents = _READ_BY.get(step)
+    return [one for one in changes if not parents or any(is_within(one.key, p) for p in parents)]
+
+
+def explain_crashes(search: Search, scale: Scale) -> None:
+    """Add to the first few crashes what causes them, and where their values come from."""
+    collector = search.rehearsal.collector
+    unexplained = (one for one in collector.crashes if one.finding.code in _CODES_WITHOUT_A_CAUSE)
+    for crash in list(islice(unexplained, _MOST_CRASHES)):
+        collector.replace(crash.finding, _explained(crash, search, scale))
+
+
+def _explained(crash: RecordedCrash, search: Search, scale: Scale) -> Finding:
+    finding = crash.finding
+    for step in steps_to_reproduce(crash):
+        trial = Trial(search.rehearsal, step, scale, crash)
+        if step is not Step.BATCH and not any(_suspects(trial, crash)):
+            continue
+        unchanged = search.run(trial, [], traces=True)
+        if unchanged is None or unchanged.compared_with(crash) is not Result.FAILS:
+            continue
+        finding = replace(
+            finding, message="\n".join([finding.message, *unchanged.origin_of_values])
+        )
+        if causes := _causes(trial, crash, search):
+            return _with_causes(finding, causes, search, keeps_place=crash.is_in_users_code)
+        if step is not Step.HOOKS:  # The model and the data have not been tried there.
+            break
+    return finding
+
+
+def _causes(trial: Trial, crash: RecordedCrash, search: Search) -> list[Difference]:
+    def among(changes: list[Difference]) -> list[Difference]:
+        return search.causes(trial, changes, lambda outcome: outcome.compared_with(crash))
+
+    found = next(filter(None, map(among, _suspects(trial, crash))), [])
+    if len(found) != 1:
+        return found
+    (cause,), root = found, search.rehearsal.root
+    for priority in other_priorities(root, cause.key):
+        if not crash.is_in_users_code and among([priority]):
+            return [priority]
+    holder = cause.key.rpartition(".")[0]  # The component or the pipeline.
+    parts = [one for one in optional_parts(root) if is_within(one.key, holder)]
+    return (cause.is_coarse and among([one for one in parts if one.names & cause.names])) or found
+
+
+def _suspects(trial: Trial, crash: RecordedCrash) -> Iterator[list[Difference]]:
+    """Groups of changes, of which each may hold the cause. The likeliest come first."""
+    root, origins = trial.rehearsal.root, trial.rehearsal.context.origins
+    groups = [*changes_from_relatives(root, origins), optional_parts(root)]
+    # The user's own line is a good place already, so only the latest changes are worth the time.
+    for group in groups[:1] if crash.is_in_users_code else groups:
+        # That it works without the code that crashes would be no news.
+        kept = (one for one in read_by(trial.step, group) if not one.names & crash.users_classes)
+        if ranked := sorted(kept, key=lambda one: _nearness(one, crash), reverse=True):
+            yield ranked
+
+
+def _nearness(change: Difference, crash: RecordedCrash) -> tuple[bool, int]:
+    """Whether the crash mentions it, and then how much of their keys is the same."""
+    pairs = zip(change.key.split("."), crash.component.split("."), strict=False)
+    shared = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+    # Hooks work on one runner, so a hook's crash is often another's doing.
+    is_another_hook = crash.is_in_hook and is_within(change.key, "custom_hooks")
+    return is_another_hook or not (change.names - {"type"}).isdisjoint(crash.words), shared
+
+
+def _with_causes(
+    finding: Finding, causes: list[Difference], search: Search, *, keeps_place: bool
+) -> Finding:
+    return replace(
+        finding,
+        where=finding.where if keeps_place else causes[0].key,
+        message=f"{search.sentence(causes)}\n{finding.message}",
+        remedy=f"Undo that change, or make the rest of the config fit it. {finding.remedy}",
+    )
