@@ -26,9 +26,12 @@ class Command:
     def __init__(self, process, output):
         self.process, self._output = process, output
 
+    def output(self):
+        return self._output.read_text()
+
     def wait(self):
         self.process.join(600)
-        return Outcome(self.process.exitcode, self._output.read_text())
+        return Outcome(self.process.exitcode, self.output())
 
 
 @contextmanager

@@ -77,7 +77,7 @@ def prepare(train=None, val=None, settings=(), **budgets):
     context = Context(framework().make_config(values | dict(settings), None, ""), is_rehearsal=True)
     checked = Checked(context)
     context.not_tested = checked.untested.append
-    context.on_crash = lambda error, place: checked.crashes.append(f"{describe(error)}\n{place}")
+    context.on_crash = lambda error, why, _: checked.crashes.append(f"{describe(error)}\n{why}")
     context.datasets = build_datasets(context.cfg)
     limit_redraws(context.datasets.train)
     return checked

@@ -147,11 +147,17 @@ class Origins:
         origin = self.find(key) if _KEY.fullmatch(key) and not is_path else None
         if origin is None:
             return finding
-        if origin.setting:
-            return replace(finding, where=f"{origin} ({key})")
         if self.recipe and origin.file and not origin.is_users and "." in key:
             finding = replace(finding, remedy=finding.remedy + self.recipe.hint(key))
-        return replace(finding, where=f"{origin}: {key}" if origin.file else f"{origin} {key}")
+        return replace(finding, where=self.place_of(key))
+
+    def place_of(self, key: str) -> str:
+        """The key with the file and line, the override or the recipe's setting that set it."""
+        if (origin := self.find(key)) is None:
+            return key
+        if origin.setting:
+            return f"{origin} ({key})"
+        return f"{origin}: {key}" if origin.file else f"{origin} {key}"
 
     def _is_overridden(self, key: str, *, is_new: bool) -> bool:
         for name, value in self.overrides.items():

@@ -61,7 +61,7 @@ class Search:
     def sentence(self, causes: Sequence[Difference], start: str = "It works") -> str:
         """As in: It works without `flip=True` (cfg.py:14: data.val.pipeline.1.flip)."""
         origins = self.rehearsal.context.origins
-        places = (origins.place(Finding("", "note", one.key, "")).where for one in causes)
+        places = (origins.place_of(one.key) for one in causes)
         parts = (f"{one.remedy} ({at})" for one, at in zip(causes, places, strict=True))
         return f"{start} {' and '.join(parts)}."
 

@@ -113,7 +113,7 @@ class _RehearsalProcess:
 
     def __init__(self, *, is_quiet: bool) -> None:
         context: Any = multiprocessing.get_context(start_method())
-        self._is_quiet = is_quiet
+        self._is_quiet, self._has_begun = is_quiet, False
         self._pipe, self._other_end = context.Pipe()
         self._process = context.Process(
             target=_serve, args=(self._other_end, os.getpid(), is_quiet)
@@ -124,12 +124,12 @@ class _RehearsalProcess:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._process.join(_SECONDS_TO_CLEAN_UP)  # Ctrl-C has reached it too.
+        self._process.join(_SECONDS_TO_CLEAN_UP * self._has_begun)  # Ctrl-C has reached it too.
         self._process.terminate()
         self._process.join()
 
     def rehearse(self, config: str, options: Callable[[], Options]) -> Outcome:
-        start = time.perf_counter()
+        start, self._has_begun = time.perf_counter(), True
         self._pipe.send((config, options))
         # Not until the pipe closes: the loader workers of a killed process hold it open.
         while self._process.is_alive() and not self._pipe.poll(0.1):

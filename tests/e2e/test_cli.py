@@ -16,7 +16,7 @@ FOR_SPEED = (
 OUR_FLAGS = {
     "train": "-o --debug --device --no-data-checks --nproc --odps --overwrite --pdb --strict "
     "--trust-checkpoint --world-size --overfit --max-iters --gpu-memory --no-virtual-gpu "
-    + FOR_SPEED,
+    "--watch --junit " + FOR_SPEED,
     "test": "-o -w --weights --device --nproc --odps --pdb --trust-checkpoint",
 }
 OF_A_TRAINED_MODEL = "-o --cfg-options --pdb --trust-checkpoint -w --weights"

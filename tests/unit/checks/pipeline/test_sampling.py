@@ -19,7 +19,7 @@ CRASHES = {
         "if torch.rand(1) < 0.001: s['img'] = s['img'][..., 0]",
         "Before it, Alters returned img: 2-D",
     ),
-    "removed key": ("del s['gt_labels']", "Alters removed 'gt_labels'"),
+    "removed key": ("del s['gt_labels']", "'gt_labels' was removed by Alters"),
 }
 
 
