@@ -50,6 +50,24 @@ class Browser:
     def rectangles(self, selector):
         return self.each(selector, "element.getBoundingClientRect().toJSON()")
 
+    def click(self, selector):
+        self.driver.find_element("css selector", selector).click()
+
+    def rows(self, selector):
+        """The texts of the cells in each row of a table's body."""
+        return self.each(f"{selector} tr:has(td)", "[...element.cells].map(cell => cell.innerText)")
+
+    def is_wider_than_window(self):
+        return self.evaluate("document.documentElement.scrollWidth > window.innerWidth")
+
+    def squeezed(self, selector):
+        """The texts that wrap at fewer than six letters a line."""
+        lines = (
+            "Math.round(element.offsetHeight / parseFloat(getComputedStyle(element).lineHeight))"
+        )
+        counted = self.each(selector, f"[element.innerText, {lines}]")
+        return [text for text, count in counted if count > 1 and len(text) / count < 6]
+
     def requests(self):
         """The addresses that the open page has asked for, its own among them."""
         log = self.driver.get_log("performance")

@@ -1,25 +1,53 @@
-"""Group all faults of one type into one finding, with their count and the first few examples."""
+"""Group all faults of one type into one finding, which lists them all and shows the first few."""
 
-from collections import Counter, defaultdict
+import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import islice
-from typing import Self
+from typing import Any, Self
 
-from odet.data.annotations import ImageRecord, Instance
+from msgspec import Struct, structs
+
+from odet.data.annotations import Box, ImageRecord, Instance
 from odet.diagnostics.findings import Finding, OdetError, Severity
 
 _MOST_EXAMPLES = 5
 _RARE_SHARE = 0.001
+_FEW_SHARE = 0.01
 
 
-@dataclass(frozen=True)
-class Example:
-    """One line of a finding's message, with the image and the box that a page can draw for it."""
+class Example(Struct, frozen=True, gc=False):
+    """A fault as a check meets it, with the image and the box that a page can draw for it."""
 
     text: str
     image: ImageRecord | None = None
     instance: Instance | None = None
+
+
+class Fault(Struct, frozen=True, gc=False):
+    """Where to mend one fault. It refers to no record, so a long list keeps no dataset alive."""
+
+    text: str
+    file: str | None = None
+    """The annotation file."""
+    image: str | None = None
+    place: Any = None
+    """The box's id or line in that file."""
+    class_name: str | None = None
+    bbox: Box | None = None
+
+    @classmethod
+    def of(cls, example: Example, where: str) -> Self:
+        """`where` is the annotation file, unless the image has its own."""
+        text, image, instance = _one_line(example.text), example.image, example.instance
+        if image is None:
+            return cls(text)
+        box = () if instance is None else (instance.place, instance.class_name, instance.box)
+        return cls(text, image.source or where, image.file or image.name, *box)
+
+    def to_dict(self) -> dict[str, Any]:
+        bbox = self.bbox and [number if math.isfinite(number) else None for number in self.bbox]
+        return structs.asdict(self) | {"bbox": bbox}
 
 
 @dataclass(frozen=True)
@@ -28,10 +56,22 @@ class DataFinding(Finding):
 
     count: int = field(default=1, compare=False)
     examples: Sequence[Example] = field(default=(), compare=False, repr=False)
+    """Those that the message has a line for."""
+    faults: Sequence[Fault] = field(default=(), compare=False, repr=False)
+    among: int | None = field(default=None, compare=False)
+    """How many boxes or images the split has, if each fault spoils only its own."""
 
     @classmethod
     def of(cls, finding: Finding) -> Self:
         return finding if isinstance(finding, cls) else cls(**finding.to_dict())
+
+    @property
+    def spoils_few_records(self) -> bool:
+        return self.among is not None and self.count <= max(self.among * _FEW_SHARE, 1) < self.among
+
+    def to_full_dict(self) -> dict[str, Any]:
+        faults = [fault.to_dict() for fault in self.faults]
+        return self.to_dict() | {"count": self.count, "faults": faults}
 
 
 @dataclass(frozen=True)
@@ -50,47 +90,39 @@ class FaultType:
         return self.at("note") if count < total * _RARE_SHARE else self
 
     def findings(
-        self, where: str, examples: Iterable[Example], count: int | None = None
+        self, where: str, examples: Iterable[Example], among: int | None = None
     ) -> list[DataFinding]:
-        """One finding, or none if nothing is counted. Given `count`, few examples are read."""
-        shown = list(examples if count is None else islice(examples, _MOST_EXAMPLES))
-        count = len(shown) if count is None else count
-        if count == 0:
+        """One finding, or none if there is no example."""
+        every = list(examples)
+        if not every:
             return []
-        shown = shown[:_MOST_EXAMPLES]
+        faults, shown = [Fault.of(example, where) for example in every], every[:_MOST_EXAMPLES]
         for example in shown:
             if example.image:  # A finding lives as long as the run does.
                 example.image.release_file_content()
-        rest = [f"and {count - len(shown):,} more"] if count > len(shown) else []
-        lines = [_one_line(example.text) for example in shown] + rest
-        message = "\n  ".join([f"{self.title}: {count:,}.", *lines])
-        finding = DataFinding(self.code, self.severity, where, message, self.remedy)
-        return [replace(finding, count=count, examples=shown)]
+        lines = [f"{self.title}: {len(faults):,}.", *(one.text for one in faults[:_MOST_EXAMPLES])]
+        if rest := len(faults) - len(shown):
+            lines.append(f"and {rest:,} more, which `odet check` lists in check.json")
+        finding = DataFinding(self.code, self.severity, where, "\n  ".join(lines), self.remedy)
+        return [replace(finding, count=len(faults), examples=shown, faults=faults, among=among)]
 
 
 class FaultTally:
     """The faults that a reader meets. It goes on reading, so that all are reported at once."""
 
     def __init__(self) -> None:
-        self._counts: Counter[FaultType] = Counter()
         self._examples: defaultdict[FaultType, list[Example]] = defaultdict(list)
 
     def add(self, fault: FaultType, text: str, image: ImageRecord | None = None) -> None:
-        self._counts[fault] += 1
-        if self._counts[fault] <= _MOST_EXAMPLES:
-            self._examples[fault].append(Example(text, image))
+        self._examples[fault].append(Example(text, image))
 
     def merge(self, other: Self) -> None:
-        self._counts.update(other._counts)
         for fault, examples in other._examples.items():
-            self._examples[fault] = (self._examples[fault] + examples)[:_MOST_EXAMPLES]
+            self._examples[fault] += examples
 
     def problems(self, where: str) -> list[DataFinding]:
-        return [
-            finding
-            for fault, count in self._counts.items()
-            for finding in fault.findings(where, self._examples[fault], count)
-        ]
+        by_type = self._examples.items()
+        return [found for fault, examples in by_type for found in fault.findings(where, examples)]
 
 
 def broken_file(error: OdetError, where: str) -> DataFinding:
@@ -102,7 +134,9 @@ def broken_file(error: OdetError, where: str) -> DataFinding:
 
 def _one_line(text: str, longest: int = 400) -> str:
     """Text from a user's file, with its control characters escaped for the terminal."""
-    shown = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text[:longest])
+    shown = text[:longest]
+    if not shown.isprintable():
+        shown = "".join(char if char.isprintable() else repr(char)[1:-1] for char in shown)
     return shown + "..." * (len(text) > longest)
 
 

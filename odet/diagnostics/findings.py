@@ -117,5 +117,9 @@ def some_of(items: Iterable[object], limit: int = 4, separator: str = ", ") -> s
     return separator.join(texts[:limit] + rest)
 
 
+def counted(count: int, singular: str, plural: str = "") -> str:
+    return f"{count:,} {singular if count == 1 else plural or singular + 's'}"
+
+
 def path_remedy() -> str:
     return f"Put it there, or correct the path. A relative one starts at {Path.cwd()}."

@@ -38,6 +38,8 @@ class AugmentedSample:
     """One for each box."""
     masks: NDArray[np.bool_] | None = None
     """N x H x W."""
+    dataset_classes: Sequence[str] = ()
+    """All of them, which decide the colour of each."""
 
 
 def figure_of(sample: AugmentedSample) -> Figure:
@@ -98,6 +100,7 @@ def _as_augmented(sample: Any, reason: str, names: Sequence[str]) -> AugmentedSa
         boxes=boxes / stride,
         class_names=(named + ["?"] * len(boxes))[: len(boxes)],
         masks=_masks(view, stride, pixels.shape[:2]),
+        dataset_classes=names,
     )
 
 

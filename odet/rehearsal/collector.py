@@ -158,8 +158,7 @@ class FindingCollector:
         """`origins` gives each finding about a config key its file and line."""
 
         def placed(findings: list[Finding]) -> list[Finding]:
-            plain = (Finding(**finding.to_dict()) for finding in findings)
-            return list(dict.fromkeys(map(origins.place, plain) if origins else plain))
+            return list(dict.fromkeys(map(origins.place, findings) if origins else findings))
 
         self._timer.enter(self.stage)
         report.stages = [self._result_of(stage) for stage in stages]

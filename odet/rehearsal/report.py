@@ -1,21 +1,23 @@
 """What a rehearsal found, and how the terminal shows it."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from rich.table import Table
 from rich.text import Text
 
 from odet.checks.silencing import silenced_text
 from odet.config.sections import Change
-from odet.diagnostics.findings import SEVERITIES, Finding, Verdict, verdict_of
+from odet.data.problems import DataFinding
+from odet.diagnostics.findings import SEVERITIES, Finding, Verdict, counted, verdict_of
 from odet.project.stack import Stack
+from odet.reporting.advice import Action, Advice
 from odet.reporting.terminal import (
     VERDICT_STYLES,
     console,
+    show_briefly,
     show_columns,
     show_findings,
     show_list,
@@ -28,8 +30,12 @@ if TYPE_CHECKING:  # They import torch and OpenCV, which would slow `--help` dow
 
 FORMAT_VERSION = 1
 STAGES = ("config", "data", "build", "train", "evaluate", "checkpoint", "resume")
-_STYLES = {"passed": "green", "failed": "red", "skipped": "dim"}
-_VALUE_WIDTH = 40
+_STYLES = {"failed": "red", "skipped": "dim", "passed": "green"}
+_HEADLINES: dict[Action, str] = {
+    "fix": "Do not queue the job yet.",
+    "confirm": "Queue the job once you have confirmed what could not be tested here.",
+    "queue": "Queue the job.",
+}
 
 
 @dataclass
@@ -65,16 +71,22 @@ class Report:
     def verdict(self) -> Verdict:
         return verdict_of(self.findings, strict=self.strict)
 
+    @property
+    def advice(self) -> Advice:
+        """Whether to queue the job."""
+        return Advice.on(self.findings, _HEADLINES, strict=self.strict)
+
     def to_dict(self) -> dict[str, Any]:
         return {
             "version": FORMAT_VERSION,
             "verdict": self.verdict,
+            "advice": self.advice.action,
             "stack": self.stack,
             "stages": [
                 asdict(stage) | {"seconds": round(stage.seconds, 2)} for stage in self.stages
             ],
-            "findings": [finding.to_dict() for finding in self.findings],
-            "silenced": [finding.to_dict() for finding in self.silenced],
+            "findings": list(map(_entry, self.findings)),
+            "silenced": list(map(_entry, self.silenced)),
             "changes": [
                 {"key": change.key, "from": change.before, "to": change.after}
                 for change in self.changes
@@ -82,6 +94,10 @@ class Report:
             "untested": self.untested,
             **({"gpu_memory": self.gpu_memory.to_dict()} if self.gpu_memory else {}),
         }
+
+
+def _entry(finding: Finding) -> dict[str, Any]:
+    return finding.to_full_dict() if isinstance(finding, DataFinding) else finding.to_dict()
 
 
 @dataclass(frozen=True)
@@ -97,23 +113,32 @@ class Outcome:
 
 
 def show_report(report: Report) -> None:
-    stages = Table(box=None, pad_edge=False)
-    stages.add_column("Stage")
-    stages.add_column("Status")
-    stages.add_column("Seconds", justify="right")
-    for stage in report.stages:
-        seconds = "" if stage.status == "skipped" else f"{stage.seconds:.1f}"
-        stages.add_row(stage.name, Text(stage.status, _STYLES[stage.status]), seconds)
-    console.print()
-    console.print(stages)
-    if report.verdict != "fail":  # After a fault these would only bury it; the file has them.
-        show_list("Changed for the rehearsal", _change_lines(report.changes))
-        show_list("Not tested", report.untested)
+    """Errors and warnings in full, and all else in a line each. The page has the rest."""
+    console.print(Text.assemble("\n", _stages_line(report.stages)))
+    if report.verdict != "fail":  # After a fault this would only bury it.
+        untested, changed = counted(len(report.untested), "part"), len(report.changes)
+        line = f"The report lists {untested} not tested, and {counted(changed, 'setting')} changed."
+        console.print(line)
+    if report.silenced:
+        console.print(silenced_text(report.silenced), style="dim")
     if report.gpu_memory and report.gpu_memory.fits(report.gpu_memory.train_gb):
         show_list("Predicted GPU memory", report.gpu_memory.lines())  # Or else a finding says it.
-    if report.silenced:
-        console.print(f"\n{silenced_text(report.silenced)}", style="dim")
-    show_outcome(report.findings, report.verdict, report.page)
+    if notes := [finding for finding in report.findings if finding.severity == "note"]:
+        console.print()
+        for note in notes:
+            show_briefly(note)
+    grave = [finding for finding in report.findings if finding.severity != "note"]
+    show_outcome(grave, report.verdict, report.page, report.advice)
+
+
+def _stages_line(stages: list[StageResult]) -> Text:
+    names = {status: [one.name for one in stages if one.status == status] for status in _STYLES}
+    parts = [
+        Text.assemble((f"{status.capitalize()}:", style), f" {', '.join(names[status])}.")
+        for status, style in _STYLES.items()
+        if names[status]
+    ]
+    return Text(" ").join([*parts, Text(f"({sum(one.seconds for one in stages):.0f} s)", "dim")])
 
 
 def show_outcomes(coming: Iterable[Outcome], count: int) -> list[Outcome]:
@@ -136,7 +161,10 @@ def show_outcomes(coming: Iterable[Outcome], count: int) -> list[Outcome]:
 
 
 def _show_outcome(outcome: Outcome, place: str) -> None:
-    console.print(Text.assemble(f"{place} {outcome.config}: ", _verdict(outcome)))
+    advice = Advice.on(outcome.findings, _HEADLINES, strict=outcome.verdict == "fail")
+    console.print(
+        Text.assemble(f"{place} {outcome.config}: ", _verdict(outcome), f". {advice.headline}")
+    )
     if outcome.verdict == "fail":
         errors = [one for one in outcome.findings if one.severity == "error"]
         show_findings(errors or (one for one in outcome.findings if one.severity == "warning"))
@@ -154,20 +182,3 @@ def _row(outcome: Outcome) -> list[str | Text]:
     codes = ", ".join(dict.fromkeys(grave)) or "-"
     page = str(outcome.page or "-")
     return [outcome.config, _verdict(outcome), f"{outcome.seconds:.0f}", codes, page]
-
-
-def _change_lines(changes: list[Change]) -> list[str]:
-    """One line for all the changes to settings of one name."""
-    by_name = defaultdict(list)
-    for change in changes:
-        by_name[change.key.rpartition(".")[2]].append(change)
-    lines = []
-    for first, *others in by_name.values():
-        more = f"  (and {len(others)} more)" if others else ""
-        lines.append(f"{first.key}: {_brief(first.before)} -> {_brief(first.after)}{more}")
-    return lines
-
-
-def _brief(value: object) -> str:
-    text = "unset" if value is None else str(value)
-    return text if len(text) <= _VALUE_WIDTH else f"...{text[3 - _VALUE_WIDTH :]}"

@@ -1,15 +1,19 @@
 """Lay out line charts, including those of a learning-rate schedule. `chart.html` draws them."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import groupby
+from statistics import fmean
 
 Point = tuple[float, float]
 Tick = tuple[float, str]
 """A position, in percent from the left or the top, and its label."""
 
 _MAX_INTERVALS = 6
+_MAX_POINTS = 300  # Per line.
+_SMOOTHED_SHARE = 0.08  # Of a line's points, in each average.
+_SPIKE = 3  # Times the 95th percentile.
 _MAX_VALUE = 1e300  # Beyond it, the next tick of an axis could overflow.
 _WARM_UP_SHARE = 0.15  # A warm-up within this share of the run gets a chart of its own.
 
@@ -18,7 +22,11 @@ _WARM_UP_SHARE = 0.15  # A warm-up within this share of the run gets a chart of 
 class Line:
     points: Sequence[Point]
     name: str = ""
-    hue: int | None = None
+    colour: str | None = None
+    is_faint: bool = False
+    """Whether it is the noise behind a smoothed line."""
+    marked: Point | None = None
+    """A point to ring, such as the best."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +37,11 @@ class Chart:
     y_ticks: list[Tick]
     paths: list[tuple[Line, str]]
     """Each line's SVG path, in percent of the chart, with gaps where a value is not finite."""
+    rings: list[tuple[Line, Point]]
+    """Where each marked point is, in percent from the left and the top."""
+    gaps: list[tuple[float, float]]
+    """Where a line is not finite: the left edge and the width of each stretch, in percent."""
+    note: str = ""
 
 
 def _is_finite(point: Point) -> bool:
@@ -64,7 +77,60 @@ def chart(
         [(100 * x / end, _brief(x)) for x in x_ticks],
         [(top(n * y_stride), f"{n * y_stride:.3g}") for n in range(first, last + 1)],
         [(line, path(line)) for line in lines],
+        [
+            (line, (100 * line.marked[0] / end, top(line.marked[1])))
+            for line in lines
+            if line.marked
+        ],
+        sorted({(100 * x / end, 100 * width / end) for line in lines for x, width in _gaps(line)}),
     )
+
+
+def _gaps(line: Line) -> Iterator[tuple[float, float]]:
+    for is_drawn, segment in groupby(line.points, _is_finite):
+        if not is_drawn:
+            xs = [x for x, _ in segment]
+            yield xs[0], xs[-1] - xs[0]
+
+
+def thinned(points: Sequence[Point]) -> list[Point]:
+    """Average neighbours, so that few enough points remain. One NaN makes its group NaN."""
+    size = math.ceil(len(points) / _MAX_POINTS)
+    groups = (points[start : start + size] for start in range(0, len(points), size))
+    return [(fmean(x for x, _ in group), sum(y for _, y in group) / len(group)) for group in groups]
+
+
+def smoothed(points: Sequence[Point]) -> list[Point]:
+    """A centred moving average, which does not lag. It neither hides nor spreads a NaN."""
+    reach = int(len(points) * _SMOOTHED_SHARE / 2)
+
+    def average(index: int) -> float:
+        # The window narrows at the start, where the loss falls steeply and would be understated.
+        window = points[max(index - reach, 0) : index + min(reach, index) + 1]
+        return fmean(point[1] for point in window if _is_finite(point))
+
+    return [
+        (point[0], average(index)) if _is_finite(point) else point
+        for index, point in enumerate(points)
+    ]
+
+
+def trend_chart(title: str, lines: Sequence[Line], end: float, unit: str) -> Chart:
+    """Each line smoothed, over its faint self. Spikes are cut off, or they would flatten it."""
+    peak = max((p[1] for line in lines for p in line.points if _is_finite(p)), default=0)
+    lines = [replace(line, points=thinned(line.points)) for line in lines]
+    finite = sorted(point[1] for line in lines for point in line.points if _is_finite(point))
+    usual = finite[int(len(finite) * 0.95)] if finite else 0
+    ceiling = _SPIKE * usual if usual > 0 else math.inf
+    faint, trends = [], []
+    for line in lines:
+        cut = [(x, min(y, ceiling) if _is_finite((x, y)) else y) for x, y in line.points]
+        if (trend := smoothed(cut)) != cut:
+            faint.append(replace(line, points=cut, is_faint=True))
+        trends.append(replace(line, points=trend))
+    is_cut = bool(finite) and finite[-1] > ceiling
+    note = f"Values above {ceiling:.3g} are cut off. They reach {peak:.3g}." if is_cut else ""
+    return replace(chart(title, faint + trends, end, unit), note=note)
 
 
 def _round_interval(span: float) -> float:

@@ -13,8 +13,10 @@ from odet.checks.data.report import DataReport
 from odet.checks.data.split import CheckedSplit
 from odet.data.annotations import ImageRecord, Instance
 from odet.data.problems import DataFinding, Example
-from odet.diagnostics.findings import SEVERITIES, Finding, Verdict, verdict_of
-from odet.reporting.figures import Figure, draw, hues_of
+from odet.diagnostics.findings import Finding, Verdict, verdict_of
+from odet.reporting.advice import Action, Advice, weightiest_first
+from odet.reporting.colours import class_colours
+from odet.reporting.figures import Figure, draw
 from odet.reporting.pages import render
 from odet.reporting.terminal import console, show_list, show_outcome
 from odet.reporting.thumbnails import thumbnail
@@ -27,6 +29,11 @@ _MOST_SAMPLES_PER_SPLIT = 12
 _MOST_CLASSES = 1_500  # Bars of one histogram.
 _UNDECODED = {"unreadable": "Cannot be decoded", "too-large": "Too large to decode"}
 _CANDIDATES = 50  # Images among which each sample is chosen.
+_HEADLINES: dict[Action, str] = {
+    "fix": "Mend this before you train.",
+    "confirm": "The check is incomplete.",
+    "queue": "The data is ready to train on.",
+}
 
 
 class CheckResult:
@@ -34,8 +41,8 @@ class CheckResult:
 
     def __init__(self, data: DataReport, findings: Sequence[Finding], strict: bool = False) -> None:
         self.data, self.strict = data, strict
-        ordered = sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))
-        self.findings = list(map(DataFinding.of, ordered))
+        self.findings = list(map(DataFinding.of, weightiest_first(findings)))
+        self.advice = Advice.on(self.findings, _HEADLINES, strict=strict)
         self.verdict: Verdict = verdict_of(findings, strict=strict)
 
     def to_dict(self) -> dict[str, Any]:
@@ -43,9 +50,10 @@ class CheckResult:
             "version": FORMAT_VERSION,
             "source": self.data.source,
             "verdict": self.verdict,
+            "advice": self.advice.action,
             "pictures_opened": len(self.data.facts),
             "splits": list(map(_split_counts, self.data.splits)),
-            "findings": [finding.to_dict() | {"count": finding.count} for finding in self.findings],
+            "findings": [finding.to_full_dict() for finding in self.findings],
             "untested": self.data.untested,
         }
 
@@ -81,22 +89,28 @@ def _training_counts(split: CheckedSplit) -> dict[str, Any]:
 
 
 def check_page(result: CheckResult) -> str:
-    data, content = result.data, result.to_dict()
-    gallery, totals = _Gallery(data), Counter[str]()
+    data, gallery = result.data, _Gallery(result.data)
+    splits = list(map(_split_counts, data.splits))
     samples = min(max(_MOST_SAMPLES // (len(data.splits) or 1), 1), _MOST_SAMPLES_PER_SPLIT)
-    for shown, split in zip(content["splits"], data.splits, strict=True):
+    for shown, split in zip(splits, data.splits, strict=True):
         shown["samples"] = list(map(gallery.figure, _choose_samples(split, samples, gallery.has)))
         shown["commonest"] = Counter(split.class_counts).most_common(_MOST_CLASSES)
         shown["dropped"] = split.drop_counts if split.has_known_filters else {}
-        totals.update(split.class_counts)
     return render(
         "check.html",
-        report=content,
-        strict=result.strict,
+        result=result,
+        splits=splits,
         severities=Counter(finding.severity for finding in result.findings).items(),
         cards=_cards(result.findings, gallery),
-        hues=hues_of(totals),  # A class has the same colour in every split.
+        colours=_colours(data),
     )
+
+
+def _colours(data: DataReport) -> dict[str, str]:
+    """The classes in use get the colours that they will have in the run's pages."""
+    known = [name for split in data.splits for name in split.class_counts]
+    in_use = [name for split in data.splits for name in split.settings.classes or ()]
+    return class_colours(known) | class_colours(in_use)
 
 
 class _Gallery:
@@ -195,4 +209,4 @@ def show_check(result: CheckResult, page: str) -> None:
     console.print(f"\nOpened {len(data.facts):,} images.")
     if data.untested:
         show_list("Not tested", data.untested)
-    show_outcome(result.findings, result.verdict, page)
+    show_outcome(result.findings, result.verdict, page, result.advice)

@@ -1,32 +1,27 @@
 """Draw detections on an image."""
 
-import colorsys
 from collections.abc import Iterator, Sequence
 from functools import cache
 
 import numpy as np
 from matplotlib import font_manager, ft2font
 from noto_cjk_sans_otc import FONT_PATH as CJK_FONT
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageColor, ImageDraw, ImageFont
 
 from odet.data.detections import Detections
 from odet.data.names import printable
-from odet.reporting.figures import hue_of
+from odet.reporting.colours import class_colours
 
 _MASK_OPACITY = 0.45
-
-Colour = tuple[int, int, int]
-
-
-def colour_of(label: int) -> Colour:
-    red, green, blue = colorsys.hls_to_rgb(hue_of(label) / 360, 0.62, 0.9)
-    return round(255 * red), round(255 * green), round(255 * blue)
 
 
 class Painter:
     """Draws boxes, masks and captions, with one colour for each class."""
 
     def __init__(self, classes: Sequence[str]) -> None:
+        by_name = class_colours(classes)
+        self.colours = [ImageColor.getrgb(by_name[name]) for name in classes]
+        """The red, green and blue of each label, as on the pages."""
         classes = list(map(printable, classes))
         fonts = [_font_for(name) for name in classes]
         self.names_without_font = [
@@ -43,7 +38,7 @@ class Painter:
         pixels = np.atleast_3d(pixels)
         rgb = (pixels[..., 2::-1] if pixels.shape[2] > 1 else pixels.repeat(3, 2)).astype(np.uint8)
         for label, mask in zip(found.labels, found.masks or (), strict=False):
-            tint = np.multiply(colour_of(label), _MASK_OPACITY)
+            tint = np.multiply(self.colours[label], _MASK_OPACITY)
             rgb[mask] = rgb[mask] * (1 - _MASK_OPACITY) + tint
         image = Image.fromarray(rgb)
         pen, unit = ImageDraw.Draw(image), max(max(image.size) / 640, 0.75)
@@ -51,13 +46,13 @@ class Painter:
         best_last = [*zip(found.boxes.tolist(), found.labels, found.scores, strict=True)][::-1]
         for (left, top, right, bottom), label, _ in best_last:
             corners = left, top, max(left, right), max(top, bottom)
-            pen.rectangle(corners, outline=colour_of(label), width=round(2 * unit))
+            pen.rectangle(corners, outline=self.colours[label], width=round(2 * unit))
         for (left, top, _, _), label, score in best_last:
             name, font_file = self._captions[label]
             text, font = f" {name} {score:.2f} ", _font(font_file, round(13 * unit))
             width, height = pen.textlength(text, font), round(17 * unit)
             left, top = max(min(left, image.width - width), 0), max(top - height, 0)
-            pen.rectangle((left, top, left + width, top + height), colour_of(label))
+            pen.rectangle((left, top, left + width, top + height), self.colours[label])
             pen.text((left, top + height / 2), text, "black", font, anchor="lm")
         return image
 

@@ -1,7 +1,6 @@
 """Lay out an image and its boxes on a tile of fixed shape. `figure.html` draws them."""
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import chain, cycle
@@ -43,7 +42,10 @@ class TileBox:
     """Whether its width or height is negative."""
     outline: str
     """Its polygon mask as an SVG path, in percent of the tile."""
+    is_crowd: bool
+    score: float | None
     is_labelled: bool = False
+    """Whether its label has room. The others show theirs when pointed at."""
 
 
 @dataclass(frozen=True)
@@ -70,23 +72,15 @@ class Figure:
     """Why this image is shown."""
 
 
-def hue_of(rank: int) -> int:
-    """Each hue is the golden angle from the one before, so that the first few differ clearly."""
-    return round(215 + 137.5 * rank) % 360
-
-
-def hues_of(class_counts: Counter[str]) -> dict[str, int]:
-    return {name: hue_of(rank) for rank, (name, _) in enumerate(class_counts.most_common())}
-
-
 def draw(
     size: tuple[int, int],
     instances: Sequence[Instance],
     faulty: Instance | None,
     *,
     mistakes: Sequence[Instance] = (),
+    scores: Sequence[float] = (),
 ) -> Drawing:
-    """`size` is the image's width and height, in the same pixels as the instances."""
+    """`size` is the image's, in the same pixels as the instances. `scores` are in their order."""
     if not all(size):
         return Drawing(Area(0, 0, 100, 100), [], ["No box is drawn: the size is unknown."])
     others = [instance for instance in instances[:_MAX_BOXES] if instance is not faulty]
@@ -94,9 +88,17 @@ def draw(
     featured = others if faulty is None else [faulty] * _has_position(faulty)
     tile = _Tile(size, list(map(_upright, featured)), 0 if faulty is None else _MARGIN)
     if faulty is None:
+        # By identity, since a wrong detection may have the same box as a right one.
+        wrong, score_of = (
+            set(map(id, mistakes)),
+            dict(zip(map(id, instances), scores, strict=False)),
+        )
         marks = [
             tile.mark(
-                other, "mistake" if other in mistakes else "plain", _MAX_POINTS // len(others)
+                other,
+                "mistake" if id(other) in wrong else "plain",
+                _MAX_POINTS // len(others),
+                score_of.get(id(other)),
             )
             for other in others
         ]
@@ -126,11 +128,13 @@ class _Tile:
         self._height = self._width / _TILE_ASPECT
         self._left, self._top = (left + right - self._width) / 2, (top + bottom - self._height) / 2
 
-    def mark(self, instance: Instance, role: _Role, max_points: int) -> TileBox:
+    def mark(
+        self, instance: Instance, role: _Role, max_points: int, score: float | None = None
+    ) -> TileBox:
         polygons = map(self._in_percent, _polygons(instance, max_points) if max_points else ())
         path = "".join(f"M{' '.join(map('{:.1f}'.format, points))}Z" for points in polygons)
         area, is_inverted = self.area(_upright(instance)), min(instance.box[2:]) < 0
-        return TileBox(instance.class_name, role, area, is_inverted, path)
+        return TileBox(instance.class_name, role, area, is_inverted, path, instance.crowd, score)
 
     def area(self, corners: Box) -> Area:
         left, top, right, bottom = self._in_percent(corners)
@@ -162,17 +166,24 @@ def _upright(instance: Instance) -> Box:
 
 
 def _label(marks: list[TileBox]) -> None:
-    """Label one box of each class, where there is room. More labels would hide the image."""
-    taken: dict[str, Area] = {}
-    for mark in marks:
-        left, top, _, _ = mark.area
-        if mark.role == "context" or mark.class_name in taken:
+    """Label mistakes, crowds and detections, and one other box of each class, where there is room.
+
+    More labels would hide the image.
+    """
+    labelled: list[TileBox] = []
+    by_need = sorted(marks, key=lambda m: (not m.is_crowd, m.role != "mistake", -(m.score or 0)))
+    for mark in by_need:
+        says_more = mark.is_crowd or mark.role == "mistake" or mark.score is not None
+        is_named = any(other.class_name == mark.class_name for other in labelled)
+        if mark.role == "context" or (is_named and not says_more):
             continue
+        left, top, _, _ = mark.area
         if all(
-            abs(left - other.left) > _LABEL_WIDTH or abs(top - other.top) > _LABEL_HEIGHT
-            for other in taken.values()
+            abs(left - other.area.left) > _LABEL_WIDTH or abs(top - other.area.top) > _LABEL_HEIGHT
+            for other in labelled
         ):
-            taken[mark.class_name], mark.is_labelled = mark.area, True
+            mark.is_labelled = True
+            labelled.append(mark)
 
 
 def _polygons(instance: Instance, max_points: int) -> list[list[float]]:

@@ -1,8 +1,15 @@
 """Render the HTML templates. Every value is escaped, so a user's text is never read as markup."""
 
+import re
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup, escape
+
+from odet.data.problems import DataFinding
+from odet.diagnostics.findings import counted
+
+_CODE_SPAN = re.compile(r"`([^`\n]+)`")
 
 _environment = Environment(
     loader=PackageLoader("odet.reporting"),
@@ -19,12 +26,16 @@ def render(template: str, **values: Any) -> str:
     return page.encode(errors="backslashreplace").decode()
 
 
-def counted(count: int, singular: str, plural: str = "") -> str:
-    return f"{count:,} {singular if count == 1 else plural or singular + 's'}"
+def _prose(text: str) -> Markup:
+    """Show what a message puts between backticks as code."""
+    return Markup(_CODE_SPAN.sub(r"<code>\1</code>", str(escape(text))))
 
 
 def _percent(part: float, whole: float) -> str:
     return f"{100 * part / (whole or 1):.2f}%"
 
 
-_environment.filters.update(grouped="{:,}".format, counted=counted, percent_of=_percent)
+_environment.filters.update(
+    grouped="{:,}".format, counted=counted, percent_of=_percent, prose=_prose
+)
+_environment.globals.update(with_faults=DataFinding.of)

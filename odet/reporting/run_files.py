@@ -1,6 +1,7 @@
-"""Read the logs and the analysis of a run of odet or of stock MMDetection, even a live one."""
+"""Read a run of odet or of stock MMDetection, even a live one: its logs, result and analysis."""
 
 import json
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -10,7 +11,10 @@ from typing import Any
 
 from odet.config.dump import literal_config
 from odet.config.sections import lookup
+from odet.diagnostics.findings import UsageError, path_remedy
 from odet.storage.files import require_known_version
+from odet.storage.mount import retried
+from odet.storage.result_file import read_result
 
 ANALYSIS_FILE = "analysis.json"
 ANALYSIS_VERSION = 1
@@ -41,6 +45,95 @@ class History:
     def forget_from(self, step: float) -> None:
         for points in (*self.training.values(), *self.metrics.values()):
             points[:] = [point for point in points if point[0] < step]
+
+    def values_of(self, metric: str) -> list[tuple[float, float]]:
+        """Its finite values. COCO evaluation gives -1 where no object has that size."""
+        points = self.metrics.get(metric, ())
+        return [(step, value) for step, value in points if math.isfinite(value) and value != -1]
+
+    def moment(self, step: float) -> str:
+        if self.steps_per_epoch:
+            return f"epoch {math.ceil(step / self.steps_per_epoch - 1e-9):,}"
+        return f"step {round(step):,}"
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The value of a metric at one evaluation."""
+
+    metric: str
+    value: float
+    step: float | None
+    """None for a best model that another run has left."""
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    history: History
+    result: Record
+    analysis: Record
+
+    @property
+    def metrics(self) -> list[str]:
+        """The names of those that have a value, with the run's main metric first."""
+        names = dict.fromkeys([self.result.get("metric") or "", *self.history.metrics])
+        return [name for name in names if self.best_of(name)]
+
+    @property
+    def best(self) -> Reading | None:
+        return next(map(self.best_of, self.metrics), None)
+
+    def best_of(self, metric: str) -> Reading | None:
+        saved = self.result.get("models", {}).get("best", {})
+        if metric == self.result.get("metric") and saved.get("score") is not None:
+            return Reading(metric, saved["score"], saved.get("iter"))
+        points = self.history.values_of(metric)
+        if not points:
+            return None
+        step, value = max(points, key=lambda point: sign_of(metric) * point[1])
+        return Reading(metric, value, step)
+
+    def last_of(self, metric: str) -> Reading | None:
+        points = self.history.values_of(metric)
+        return Reading(metric, points[-1][1], points[-1][0]) if points else None
+
+    @property
+    def non_finite_steps(self) -> list[float]:
+        losses = self.history.training.get("loss", ())
+        return [step for step, value in losses if not math.isfinite(value)]
+
+    @property
+    def class_ap(self) -> dict[str, dict[str, float | None]]:
+        """Each class's AP in the analysed model, by the evaluation's mAP metrics and by AP50."""
+        if not self.analysis:
+            return {}
+        models = self.result.get("models", {}).values()
+        analysed = next((one for one in models if one.get("iter") == self.analysis["iter"]), {})
+        by_metric = analysed.get("class_ap") or {}
+        ap50 = {one["name"]: one["ap50"] for one in self.analysis["classes"]}
+        return {name: aps for name, aps in by_metric.items() if name.endswith("mAP")} | {
+            "AP50": ap50
+        }
+
+
+def sign_of(metric: str) -> int:
+    """1 if more of it is better, and -1 if less is."""
+    return -1 if "loss" in metric else 1
+
+
+def read_run(path: Path, name: str) -> Run:
+    """`path` is a run folder or one JSON log."""
+    if not path.exists():
+        raise UsageError("There is no such file or folder.", where=str(path), remedy=path_remedy())
+    is_folder = path.is_dir()
+    logs = sorted(path.glob("*.log.json")) if is_folder else [path]
+    result, analysis = (read_result(path), read_analysis(path)) if is_folder else ({}, {})
+    history = retried(lambda: read_history(logs, result.get("progress")), path)
+    if not (result or history.config or history.training or history.metrics):
+        message = "This folder holds no run's log." if is_folder else "This is not a run's log."
+        raise UsageError(message, where=str(path), remedy="Give a run folder, or a .log.json file.")
+    return Run(name, history, result, analysis)
 
 
 def read_analysis(folder: Path) -> Record:

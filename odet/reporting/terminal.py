@@ -3,6 +3,7 @@
 import errno
 import os
 import pdb
+import re
 import sys
 import threading
 import time
@@ -15,15 +16,21 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
-from odet.diagnostics.findings import SEVERITIES, Finding, Verdict, verdict_of
+from odet.diagnostics.findings import Finding, Verdict, verdict_of
 from odet.diagnostics.tracebacks import describe, first_cause, up_to_users_frame
 from odet.distributed.launchers import rank
+from odet.reporting.advice import Action, Advice, Weight
 
 SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold blue"}
 VERDICT_STYLES: dict[Verdict, str] = {
     "pass": "bold green",
     "warn": "bold yellow",
     "fail": "bold red",
+}
+_ADVICE_STYLES: dict[Action, str] = {
+    "queue": "bold green",
+    "confirm": "bold yellow",
+    "fix": "bold red",
 }
 
 # Long lines are left to the terminal, so that a path can be copied or searched for whole.
@@ -124,17 +131,31 @@ def show_finding(finding: Finding) -> None:
 
 
 def show_findings(findings: Iterable[Finding]) -> None:
-    """The most severe is printed last, so that it stays on the screen."""
-    for finding in sorted(findings, key=lambda finding: -SEVERITIES.index(finding.severity)):
+    """What matters most is printed last, so that it stays on the screen."""
+    for finding in sorted(findings, key=Weight.of, reverse=True):
         console.print()
         console.print(finding_text(finding))
 
 
-def show_outcome(findings: Sequence[Finding], verdict: Verdict, file: object) -> None:
+def show_briefly(finding: Finding) -> None:
+    """One line, with the first sentence of its message."""
+    label = (f"{finding.severity} [{finding.code}]", SEVERITY_STYLES[finding.severity])
+    gist = re.split(r"\n|(?<=\.) (?=[A-Z])", finding.message)[0]
+    console.print(Text.assemble(label, f" {finding.where}  ", (gist, "dim")))
+
+
+def show_outcome(
+    findings: Sequence[Finding], verdict: Verdict, file: object, advice: Advice | None = None
+) -> None:
+    """The findings in full, then what to do about them, and the verdict as the last line."""
     show_findings(findings)
+    console.print()
+    if advice:
+        headline = (advice.headline, _ADVICE_STYLES[advice.action])
+        console.print(Text.assemble(headline, " ", advice.reason))
     why = "" if verdict == verdict_of(findings, strict=False) else ", because of --strict"
     line = (f"Verdict: {verdict}{why}", VERDICT_STYLES[verdict])
-    console.print(Text.assemble("\n", line, f"  ({file})"))
+    console.print(Text.assemble(line, f"  ({file})"))
 
 
 def show_list(title: str, lines: Iterable[str]) -> None:

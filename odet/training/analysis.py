@@ -9,7 +9,7 @@ import numpy as np
 
 from odet.backends.mmdet2.datasets import images_of
 from odet.backends.mmdet2.hooks import EngineHook, EvaluationResult
-from odet.data.detections import Detections, Matched, Ranking, confusions
+from odet.data.detections import NOTHING, Detections, Matched, Ranking, confusions
 from odet.data.images import inspect
 from odet.inference.requests import DEFAULT_THRESHOLD
 from odet.reporting.run_files import ANALYSIS_FILE, ANALYSIS_VERSION
@@ -18,6 +18,7 @@ from odet.storage.files import write_json
 
 _IMAGES_SHOWN = 12
 _BOXES_KEPT = 100
+_LONGEST_SIDE = 960  # Of an image, in pixels. It can be enlarged on the page.
 
 
 class AnalysisHook(EngineHook):
@@ -114,12 +115,20 @@ class Analysis:
         found, facts = image.found.above(threshold), inspect(file)
         partners = image.partners[: len(found)]
         is_found = np.isin(np.arange(len(image.truth.labels)), partners)
+        shown = (
+            None
+            if facts.fault
+            else thumbnail(file, facts, apply_exif=True, longest_side=_LONGEST_SIDE)
+        )
+        crowds, crowd_labels = image.truth.crowds, image.truth.crowd_labels
         return {
             "name": Path(file).name,
             "size": facts.shown_size,
-            "thumbnail": None if facts.fault else thumbnail(file, facts, apply_exif=True),
+            "thumbnail": shown,
             "truth": _rows(image.truth.boxes, image.truth.labels, ~is_found),
-            "found": _rows(found.boxes, found.labels, partners == -1),
+            "found": _rows(found.boxes, found.labels, partners == NOTHING),
+            "scores": found.scores[:_BOXES_KEPT].astype(float).round(3).tolist(),
+            "crowds": _rows(crowds, crowd_labels, np.zeros(len(crowds), bool)),
         }
 
 

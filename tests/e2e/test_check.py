@@ -1,5 +1,6 @@
 """`odet check` as a command, its limits, and the checks as a part of each run."""
 
+import re
 import shutil
 import struct
 import sys
@@ -86,6 +87,46 @@ def test_findings_are_counted_placed_and_silenced_by_cause(cli):
     ]
     assert "Silenced by ignore_findings: unknown-id" in result["untested"][0]
     assert users_cache().is_file()
+
+
+def test_check_json_has_every_fault_with_its_file_and_box(cli):
+    with edited() as content:
+        for record in content["annotations"][:12]:
+            record["bbox"][2] = 0
+        for record in content["annotations"][12:19]:
+            record["category_id"] = 99
+        content["annotations"][19]["bbox"][0] = float("nan")
+    output = cli("check", "tiny.py", "--out", "out").output
+    assert "and 7 more, which `odet check` lists in check.json" in output
+    assert "NaN" not in Path("out/check.json").read_text()
+    faults = {one["code"]: one["faults"] for one in read_json("out/check.json")["findings"]}
+    files = {image["id"]: Path("data/train", image["file_name"]) for image in content["images"]}
+    assert [(f["file"], Path(f["image"]), f["place"], f["bbox"]) for f in faults["empty-box"]] == [
+        ("data/train.json", files[record["image_id"]], record["id"], record["bbox"])
+        for record in content["annotations"][:12]
+    ]
+    assert len(faults["unknown-id"]) == 7
+    assert faults["bad-record"][0]["bbox"][0] is None
+    assert len(faults["dropped-data"]) == 2  # The images that are left with no box.
+
+
+def test_a_folder_and_its_recipe_agree_on_one_empty_box(cli, rehearse):
+    root = layout("voc_own")
+    file = sorted(root.rglob("*.xml"))[0]
+    file.write_text(re.sub(r"<(x|y)(min|max)>[^<]*", r"<\1\2>5", file.read_text(), count=4))
+    write("mine.yaml", f"model: tiny.py\ndata:\n  dataset_dir: {root}\n")
+    for source in (root, "mine.yaml"):
+        cli("check", source, "--out", f"{source}.out")
+    results = [read_json(f"{source}.out/check.json") for source in (root, "mine.yaml")]
+    said = [
+        [
+            (one["severity"], one["faults"])
+            for one in result["findings"]
+            if one["code"] == "empty-box"
+        ]
+        for result in (*results, rehearse("mine.yaml"))
+    ]
+    assert said[0] == said[1] == said[2] != []
 
 
 def test_one_class_without_its_comma(cli, train):

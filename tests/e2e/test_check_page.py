@@ -8,13 +8,14 @@ from pathlib import Path
 import msgspec
 import numpy as np
 import pytest
-from check_pages import blame, page_of, report_of, saved
+from check_pages import FAULT, blame, page_of, report_of, saved
 from PIL import Image
 
 from odet.cli import main
 from odet.data.annotations import ImageRecord, Instance
 from odet.data.formats.coco import write_coco
 from odet.data.images import ImageFacts
+from odet.data.problems import Example
 from odet.data.synthetic import draw_synthetic_images
 
 pytest_plugins = ["browser"]
@@ -78,6 +79,7 @@ def test_names_stay_text_and_the_page_needs_nothing_else(browser, checked):
 def test_it_tells_the_verdict_the_findings_and_what_training_drops(browser, checked):
     browser.open(checked)
     assert browser.texts(".verdict b") == ["Fail"]
+    assert browser.texts(".headline") == ["Mend this before you train."]
     assert browser.texts(".finding .code")[:2] == ["missing-data", "empty-box"]
     assert "Not found." in browser.texts(".finding")[0]
     assert browser.texts(".message")[1].startswith("Boxes under a pixel wide or high: 1.\nannot")
@@ -186,3 +188,26 @@ def test_a_frame_stands_for_an_image_that_must_not_be_decoded(browser):
     assert [in_pixels(*pair, 100) for pair in zip(boxes, frames, strict=True)] == [
         [10, 20, 30, 40]
     ] * 4
+
+
+def test_every_fault_is_listed_up_to_a_bound(browser):
+    image = ImageRecord("a.jpg", 90, 90, [Instance("cat", (0, 0, 9, 9))])
+    report = report_of([image])
+    for count in (3, 12, 900):
+        examples = [Example(f"box {n}", image) for n in range(1, count + 1)]
+        report.problems += FAULT.findings("train.json", examples)
+    browser.open(written(report), 360)
+    assert browser.texts(".faults summary") == ["And 7 more", "And 895 more"]
+    browser.click(".faults summary")
+    listed = browser.texts(".finding:nth-of-type(2) :is(samp, li)")
+    assert listed == [f"box {n}" for n in range(1, 13)]
+    assert len(browser.texts(".finding:nth-of-type(3) li")) == 500
+    assert browser.each(".faults p", "element.textContent") == ["check.json lists all 900."]
+    assert not browser.is_wider_than_window()
+
+
+def test_a_crowd_is_marked(browser):
+    instances = [Instance("cat", (0, 0, 80, 40), crowd=True), Instance("cat", (5, 60, 9, 9))]
+    browser.open(written(report_of([ImageRecord("a.jpg", 90, 90, instances)])))
+    assert browser.texts(".crowd .label") == ["cat (crowd)"]
+    assert len(browser.texts(".box:not(.crowd)")) == 1

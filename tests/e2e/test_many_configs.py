@@ -52,6 +52,7 @@ def test_each_config_has_a_process_and_no_fault_stops_the_others(python):
     }
     assert (outcome.status, outcome.output.splitlines()[-1]) == (1, "1 pass, 1 warn, 3 fail")
     assert "Did you mean 'FPN'" in outcome.output
+    assert "e_away.py: warn. Queue the job once you have confirmed" in outcome.output
     assert "ended by SIGKILL" in outcome.output
     assert read_json("work_dirs/a_sound/debug/report.json")["verdict"] == "pass"
     first, second = map(str.split, Path("seen.txt").read_text().splitlines())

@@ -9,10 +9,11 @@ import pytest
 from helpers import read_json
 
 from odet.config.sections import Change
+from odet.data.problems import Example, FaultType
 from odet.diagnostics.findings import Finding
 from odet.rehearsal.augmented import AugmentedSample
 from odet.rehearsal.page import report_page
-from odet.rehearsal.report import STAGES, Report
+from odet.rehearsal.report import STAGES, Report, show_report
 
 pytest_plugins = ["browser"]
 
@@ -79,7 +80,10 @@ def test_a_rehearsal_writes_it_and_names_it_last(browser, cli):
     assert browser.texts(".verdict b") == [report["verdict"].capitalize()]
     assert browser.texts(".stages b") == [stage["name"] for stage in report["stages"]]
     assert browser.texts("#changes td:first-child") == [c["key"] for c in report["changes"]]
-    assert browser.texts("#untested li") == report["untested"]
+    assert browser.texts("#untested li") == [line.replace("`", "") for line in report["untested"]]
+    assert (report["advice"], browser.texts(".headline")) == ("queue", ["Queue the job."])
+    assert outcome.output.splitlines()[-2].startswith("Queue the job.")
+    assert len(outcome.output.splitlines()) < 15
     assert browser.complaints() == []
 
 
@@ -91,6 +95,7 @@ def test_it_is_written_even_if_the_config_cannot_be_read(browser, cli):
     assert browser.texts(".verdict b") == ["Fail"]
     assert browser.texts(".status") == ["failed"] + ["skipped"] * (len(STAGES) - 1)
     assert browser.texts(".remedy") == [read_json("run/debug/report.json")["findings"][0]["remedy"]]
+    assert browser.texts(".headline") == ["Do not queue the job yet."]
     assert browser.texts("h2") == ["Findings", "Not tested"]
 
 
@@ -106,14 +111,42 @@ def test_users_text_stays_text_and_the_page_needs_nothing_else(browser, full):
     assert browser.complaints() == []
 
 
-def test_the_worst_comes_first_with_its_cause_and_the_silenced_are_folded(browser, full):
+def test_the_worst_comes_first_with_its_cause_and_notes_and_the_silenced_are_folded(browser, full):
     browser.open(full)
     assert browser.texts(".verdict b") == ["Warn"]
     assert browser.texts(".verdict span")[0].startswith("1 warning, 1 note. 1 silenced.")
-    assert browser.each(".finding", "element.checkVisibility()") == [True, True, False]
-    browser.driver.find_element("css selector", "#silenced summary").click()
+    assert browser.each(".finding", "element.checkVisibility()") == [True, False, False]
+    browser.click("#notes summary")
+    browser.click("#silenced summary")
     assert browser.texts(".finding .code") == ["grave", "mild", "accepted"]
     assert browser.texts(".finding .cause") == ["Cause: grave/one-cause"]
+
+
+def test_one_empty_box_is_told_apart_from_a_wasted_run(browser, capsys):
+    stray = FaultType("empty-box", "warning", "Empty boxes", "").findings("a", [Example("b")], 900)
+    wasted = [Finding("long-warmup", "warning", "lr_config", "It is mostly warm-up.")]
+    for findings, headline in (
+        (stray, "Queue the job."),
+        (stray + wasted, "Do not queue the job yet."),
+    ):
+        browser.open(written(findings=findings))
+        assert browser.texts(".verdict .headline, .verdict b") == [headline, "Warn"]
+        assert browser.texts(".finding .code")[0] == findings[-1].code
+        show_report(Report(findings=findings[::-1]))
+        *_, last_finding, ending = capsys.readouterr().out.split("\n\n")
+        assert last_finding.startswith(f"warning [{findings[-1].code}]")
+        assert ending.startswith(headline)
+        assert f"1 warning ({findings[-1].code})" in ending
+
+
+def test_backticks_become_code_and_what_they_enclose_stays_text(browser):
+    finding = Finding(
+        "odd", "error", "a", f"`{SCRIPT}` is odd.\nSee `a` and `b`.", "Run `odet check`."
+    )
+    browser.open(written(findings=[finding], untested=["images: `odet check` opens all"]))
+    assert "`" not in browser.texts("body")[0]
+    assert browser.texts("code") == [SCRIPT, "a", "b", "odet check", "odet check"]
+    assert browser.texts("script") == []
 
 
 def test_the_json_gains_only_the_silenced():
@@ -125,11 +158,10 @@ def test_the_json_gains_only_the_silenced():
     assert not content.keys() & {"images", "pictures", "learning_rates", "steps_per_epoch"}
 
 
-@pytest.mark.parametrize("width", [320, 700, 1400])
+@pytest.mark.parametrize("width", [320, 360, 700, 1400])
 def test_it_fits_the_window_and_its_axes_can_be_read(browser, full, width):
     browser.open(full, width)
-    page = "document.documentElement"
-    assert browser.evaluate(f"{page}.scrollWidth <= {page}.clientWidth")
+    assert not browser.is_wider_than_window()
     labels, [card] = browser.rectangles(".plot text"), browser.rectangles("#learning-rate .card")
     assert min(label["height"] for label in labels) >= 12
     assert all(card["left"] < label["left"] < label["right"] < card["right"] for label in labels)

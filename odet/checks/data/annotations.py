@@ -4,6 +4,7 @@ Only a reader sees these faults, since it leaves the faulty record out of what i
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from odet.checks.context import Context
 from odet.diagnostics.findings import Finding
@@ -188,10 +189,13 @@ _CLASS_LISTS = {
         fix="Give the `data.yaml` the order that the labels were made with, and delete the list.",
     ),
 }
+_OF_ONE_BOX = {*_RECORDS, "unknown-id/image", "unknown-id/category"}
 
 
 @register_check(stage="data", codes=_FILES | _RECORDS | _IDS | _CLASS_LISTS)
 def check_annotations_are_readable(context: Context) -> Iterator[Finding]:
     yield from context.data.problems
     for split in context.data.splits:
-        yield from split.problems
+        for problem in split.problems:
+            is_of_boxes = problem.cause in _OF_ONE_BOX
+            yield replace(problem, among=len(split.instances)) if is_of_boxes else problem

@@ -60,6 +60,10 @@ _EMPTY_IN_TRAINING = replace(
     remedy="They reach the model, and can make a loss infinite. Delete them, or put "
     "dict(type='FilterAnnotations', min_gt_bbox_wh=(1, 1)) after LoadAnnotations.",
 )
+_EMPTY_IN_VOC_FOLDER = replace(
+    _EMPTY,
+    remedy=f"{_EMPTY.remedy} A recipe leaves them out, but a config's VOCDataset would not.",
+)
 _OUTSIDE = FaultType(
     "box-outside/largely",
     "warning",
@@ -117,7 +121,9 @@ def check_box_sizes(context: Context) -> Iterator[Finding]:
         fractions = valid & split.is_empty & positive & (boxes <= 1).all(axis=1)
         inverted = valid & ((boxes[:, 2] < 0) | (boxes[:, 3] < 0))
         empty = valid & split.is_empty & ~fractions & ~inverted
-        if_empty = _EMPTY.unless_rare(empty.sum(), valid.sum())
+        is_voc_folder = split.format == "VOC" and split.is_for_training and not split.has_config
+        if_empty = _EMPTY_IN_VOC_FOLDER if is_voc_folder else _EMPTY
+        if_empty = if_empty.unless_rare(empty.sum(), valid.sum())
         is_unfiltered = split.is_for_training and not split.settings.filters_boxes
         if is_unfiltered and (empty & split.is_box_kept).any():
             if_empty = _EMPTY_IN_TRAINING

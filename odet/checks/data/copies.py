@@ -70,7 +70,7 @@ def check_copies_within_a_split(context: Context) -> Iterator[Finding]:
                 copies.append(Example(f"{file} is {first.file}", image))
             files.add(file)
         fault = _LISTED_TWICE.unless_rare(len(repeats), len(split.images))
-        yield from fault.findings(split.where, repeats)
+        yield from fault.findings(split.where, repeats, len(split.images))
         yield from _COPIES.findings(split.where, copies)
 
 
@@ -104,7 +104,8 @@ def _leaks(
         file, other = image.file or image.name, original.file or original.name
         examples.append(Example(file if file == other else f"{file} is {other}", image))
     fault = replace(_LEAK, title=_LEAK.title.format(first.where))
-    return fault.unless_rare(len(examples), len(second.images)).findings(second.where, examples)
+    total = len(second.images)
+    return fault.unless_rare(len(examples), total).findings(second.where, examples, total)
 
 
 def _identical(

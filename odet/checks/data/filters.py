@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from odet.checks.context import Context
 from odet.checks.data.split import CheckedSplit
-from odet.data.problems import DataFinding
+from odet.data.problems import DataFinding, Example, Fault
 from odet.diagnostics.findings import Finding, Severity, some_of
 from odet.diagnostics.registry import Code, register_check
 
@@ -71,4 +73,14 @@ def _dropped_data(split: CheckedSplit) -> Finding:
         "warning" if not boxes or unintended > len(split.instances) / 10 else "note"
     )
     count = sum(dropped.values())
-    return DataFinding("dropped-data", severity, split.where, message, remedy, count=count)
+    faults = [Fault.of(example, split.where) for example in _dropped_images(split)]
+    return DataFinding(
+        "dropped-data", severity, split.where, message, remedy, count=count, faults=faults
+    )
+
+
+def _dropped_images(split: CheckedSplit) -> Iterator[Example]:
+    """No other finding names these. Dropped boxes are intended, or have a finding of their own."""
+    for reason, rows in split.dropped_images.items():
+        for index in np.flatnonzero(rows):
+            yield Example(f"{split.images[index].name}: {reason.json_key}", split.images[index])

@@ -230,6 +230,6 @@ def _grouped(split: CheckedSplit, cases: list[_Case]) -> Iterator[Finding]:
     for fault, every in by_fault.items():
         kept = [(index, text) for index, text in every if split.is_image_kept[index]]
         severity = "note" if split.has_config and not kept else fault.severity
-        examples = (Example(text, split.images[index]) for index, text in kept or every)
-        count = len(kept or every) if split.has_config else len(every)
-        yield from fault.at(severity).findings(split.where, examples, count)
+        listed = (kept or every) if split.has_config else every
+        examples = (Example(text, split.images[index]) for index, text in listed)
+        yield from fault.at(severity).findings(split.where, examples, len(split.images))

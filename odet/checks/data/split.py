@@ -22,7 +22,7 @@ _LEAST_SIDE = 32  # MMDetection does not train on a smaller image.
 
 @dataclass(frozen=True, kw_only=True)
 class SplitSettings:
-    """How a config uses a split. A folder has no config, and gets MMDetection's defaults."""
+    """How a config uses a split. A folder has no config, and is taken as a recipe reads it."""
 
     key: str | None = None
     """Where the dataset is in the config, such as `data.train`."""
@@ -168,13 +168,13 @@ class CheckedSplit:
             _UNUSED_CLASS: ~self.has_used_class,
             _IN_DROPPED_IMAGE: ~self.is_image_kept[self.image_index],
         }
-        # All that `odet convert` writes is read by CocoDataset. XMLDataset keeps faulty boxes.
-        if self.settings.is_folder or self.format not in ("VOC", BUILT):
+        is_folder = self.settings.is_folder or not self.has_config
+        if is_folder or self.format not in ("VOC", BUILT):  # XMLDataset keeps faulty boxes.
             reasons[_EMPTY] = self.is_empty
             reasons[_OUTSIDE] = self.is_checkable & (self.share_inside == 0)
             reasons[_CROWD] = np.fromiter(self._each("crowd"), bool)
             reasons[_IGNORED] = np.fromiter(self._each("ignored"), bool)
-            if self.settings.is_folder:
+            if is_folder:
                 reasons[_DIFFICULT] = np.fromiter(self._each("difficult"), bool)
         else:
             reasons[_DIFFICULT] = np.fromiter(self._each("difficult"), bool)
@@ -201,7 +201,7 @@ class CheckedSplit:
     ) -> list[DataFinding]:
         """One finding for these boxes, if there are any. `detail` describes the box of a row."""
         indices = rows if isinstance(rows, list) else np.flatnonzero(rows)
-        return fault.findings(self.where, self._examples(indices, detail), len(indices))
+        return fault.findings(self.where, self._examples(indices, detail), len(self.instances))
 
     def _examples(
         self, indices: Iterable[int], detail: Callable[[int], str] | None

@@ -1,8 +1,10 @@
 import math
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from odet.reporting.charts import learning_rate_curve
+from odet.reporting.charts import Line, learning_rate_curve, smoothed, trend_chart
 
 
 @pytest.mark.parametrize(
@@ -25,3 +27,18 @@ def test_any_learning_rates_can_be_laid_out(values, segments, first_non_finite):
     for plot in curve.plots:
         assert plot.unit == "Steps"
         assert all(0 <= position <= 100 for position, _ in (*plot.x_ticks, *plot.y_ticks))
+
+
+@given(st.lists(st.floats(), min_size=1, max_size=12), st.sampled_from([1, 5, 70]))
+def test_any_losses_can_be_smoothed_and_a_nan_always_shows(values, repeats):
+    points = list(enumerate(values * repeats))
+    plot = trend_chart("Loss", [Line(points)], len(points), "Steps")
+    assert not any("nan" in path or "inf" in path for _, path in plot.paths)
+    assert plot.gaps or all(map(math.isfinite, values))
+
+
+def test_smoothing_does_not_lag_or_spread_a_nan():
+    points = [(step, 500.0 - step) for step in range(200)]
+    assert smoothed(points)[:190] == points[:190]
+    points[50] = 50, math.nan
+    assert [step for step, value in smoothed(points) if math.isnan(value)] == [50]

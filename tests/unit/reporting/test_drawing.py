@@ -1,7 +1,7 @@
 import numpy as np
 
 from odet.data.detections import Detections
-from odet.reporting.drawing import Painter, colour_of
+from odet.reporting.drawing import Painter
 
 
 def test_names_in_any_script_are_drawn_and_masks_are_tinted():
@@ -14,7 +14,7 @@ def test_names_in_any_script_are_drawn_and_masks_are_tinted():
         np.array(painter.paint(pixels, Detections(box, np.ones(1), np.array([label]), [mask])))
         for label in (0, 1)
     ]
-    assert tuple(drawn[1][100, 70]) == colour_of(1) != colour_of(0)
+    assert tuple(drawn[1][100, 70]) == painter.colours[1] != painter.colours[0]
     assert drawn[1][70, 70].any()
     assert not drawn[1][90, 70].any()
     ink = [image[28:40, 40:60].max(2) < 100 for image in drawn]

@@ -81,3 +81,11 @@ def test_an_empty_voc_box_reaches_the_model_unless_a_transform_filters_it():
     steps = [dict(type="LoadImageFromFile"), dict(type="FilterAnnotations", min_gt_bbox_wh=(1, 1))]
     findings = check_config(VOC, {"data.train.pipeline": steps})
     assert "FilterAnnotations" not in text_of(findings, "warning", "empty-box")
+
+
+def test_a_folder_is_taken_as_a_recipe_reads_it_so_a_rare_empty_box_is_a_note():
+    sound = [(0, n % 40, n // 40, 50, 50) for n in range(1100)]
+    samples.voc("data/voc/Annotations", {XML.stem: [(0, 5, 5, 5, 5), *sound]})
+    findings = check_folder("data/voc")
+    assert "VOCDataset would not" in text_of(findings, "note", "empty-box")
+    assert "under a pixel wide or high: 1" in text_of(findings, "note", "dropped-data")
