@@ -9,7 +9,7 @@ from odet.data.annotations import Instance
 from odet.data.detections import NOTHING, RECALLS
 from odet.reporting.charts import Chart, Line, chart
 from odet.reporting.figures import Figure, draw
-from odet.reporting.run_files import Record, Run
+from odet.reporting.run_files import ClassAp, Record
 
 _MAX_CLASS_CURVES = 8
 _MAX_MATRIX_CLASSES = 20
@@ -41,8 +41,8 @@ class ConfusionMatrix:
 
 @dataclass(frozen=True)
 class Mistakes:
-    class_ap: dict[str, dict[str, float | None]]
-    """For each metric, the AP of each class. The first metric orders the classes."""
+    class_ap: ClassAp
+    """The first metric orders the classes."""
     classes: list[Record]
     """Those with boxes, the weakest first."""
     without_boxes: list[str]
@@ -57,8 +57,8 @@ class Mistakes:
     """Each with its ground truth, and with its detections."""
 
     @classmethod
-    def of(cls, run: Run, colours: Mapping[str, str]) -> Self:
-        classes, class_ap = run.analysis["classes"], run.class_ap
+    def of(cls, analysis: Record, class_ap: ClassAp, colours: Mapping[str, str]) -> Self:
+        classes = analysis["classes"]
         names, aps = [one["name"] for one in classes], next(iter(class_ap.values()))
         with_boxes = [one for one in classes if one["boxes"]]
         commonest = sorted(with_boxes, key=lambda one: -one["boxes"])
@@ -69,7 +69,7 @@ class Mistakes:
             Line([*zip(RECALLS, one["precisions"], strict=True)], one["name"], colours[one["name"]])
             for one in distinct[:_MAX_CLASS_CURVES]
         ]
-        counts = Counter({(true, found): n for true, found, n in run.analysis["confusions"]})
+        counts = Counter({(true, found): n for true, found, n in analysis["confusions"]})
         return cls(
             class_ap,
             sorted(commonest, key=lambda one: aps.get(one["name"]) or 0),
@@ -82,7 +82,7 @@ class Mistakes:
             sum(count for (_, found), count in counts.items() if found == NOTHING),
             sum(count for (true, _), count in counts.items() if true == NOTHING),
             _confusion_matrix(names, counts),
-            [_truth_and_detections(image, names) for image in run.analysis["worst"]],
+            [_truth_and_detections(image, names) for image in analysis["worst"]],
         )
 
 

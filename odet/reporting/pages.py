@@ -9,6 +9,8 @@ from markupsafe import Markup, escape
 from odet.data.problems import DataFinding
 from odet.diagnostics.findings import counted
 
+__all__ = ["counted", "render"]
+
 _CODE_SPAN = re.compile(r"`([^`\n]+)`")
 
 _environment = Environment(

@@ -24,6 +24,8 @@ _NOT_PLOTTED = ("epoch", "iter", "step", "memory", "time", "data_time")
 Record = dict[str, Any]
 Series = dict[str, list[tuple[float, float]]]
 """For each logged quantity, its pairs of a step and a value."""
+ClassAp = dict[str, dict[str, float | None]]
+"""For each metric, the AP of each class."""
 
 
 @dataclass
@@ -104,17 +106,18 @@ class Run:
         return [step for step, value in losses if not math.isfinite(value)]
 
     @property
-    def class_ap(self) -> dict[str, dict[str, float | None]]:
-        """Each class's AP in the analysed model, by the evaluation's mAP metrics and by AP50."""
-        if not self.analysis:
-            return {}
+    def class_ap(self) -> ClassAp:
+        """Each class's AP in the analysed model. It needs an analysis."""
         models = self.result.get("models", {}).values()
-        analysed = next((one for one in models if one.get("iter") == self.analysis["iter"]), {})
-        by_metric = analysed.get("class_ap") or {}
-        ap50 = {one["name"]: one["ap50"] for one in self.analysis["classes"]}
-        return {name: aps for name, aps in by_metric.items() if name.endswith("mAP")} | {
-            "AP50": ap50
-        }
+        step = self.analysis["iter"]
+        found = [one.get("class_ap") or {} for one in models if one.get("iter") == step]
+        return class_ap_of(self.analysis, found[0] if found else {})
+
+
+def class_ap_of(analysis: Record, evaluated: ClassAp) -> ClassAp:
+    """The evaluation's mAP metrics, and then the analysis's own AP50."""
+    ap50 = {one["name"]: one["ap50"] for one in analysis["classes"]}
+    return {name: aps for name, aps in evaluated.items() if name.endswith("mAP")} | {"AP50": ap50}
 
 
 def sign_of(metric: str) -> int:

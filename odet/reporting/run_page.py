@@ -73,7 +73,11 @@ def _page(runs: Sequence[Run]) -> str:
         metrics=[one for one in charts if not _BY_OBJECT_SIZE.fullmatch(one.title)],
         metrics_by_size=[one for one in charts if _BY_OBJECT_SIZE.fullmatch(one.title)],
         differences=list(config_differences([run.history.config for run in runs])),
-        analyses=[(run, Mistakes.of(run, colours)) for run in ranked if run.analysis],
+        analyses=[
+            (run, Mistakes.of(run.analysis, run.class_ap, colours))
+            for run in ranked
+            if run.analysis
+        ],
     )
 
 

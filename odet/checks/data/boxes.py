@@ -124,8 +124,7 @@ def check_box_sizes(context: Context) -> Iterator[Finding]:
         is_voc_folder = split.format == "VOC" and split.is_for_training and not split.has_config
         if_empty = _EMPTY_IN_VOC_FOLDER if is_voc_folder else _EMPTY
         if_empty = if_empty.unless_rare(empty.sum(), valid.sum())
-        is_unfiltered = split.is_for_training and not split.settings.filters_boxes
-        if is_unfiltered and (empty & split.is_box_kept).any():
+        if (empty & split.reaches_model_empty).any():
             if_empty = _EMPTY_IN_TRAINING
         yield from split.box_findings(_NOT_FINITE, split.has_used_class & ~_is_finite(split))
         for fault, rows in ((_FRACTIONS, fractions), (_INVERTED, inverted), (if_empty, empty)):

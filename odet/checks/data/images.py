@@ -227,9 +227,11 @@ def _grouped(split: CheckedSplit, cases: list[_Case]) -> Iterator[Finding]:
     by_fault = defaultdict(list)
     for fault, index, text in cases:
         by_fault[fault].append((index, text))
+    # Masks are drawn by the declared size, so one wrong size may then crash the run.
+    among = None if split.settings.masks else len(split.images)
     for fault, every in by_fault.items():
         kept = [(index, text) for index, text in every if split.is_image_kept[index]]
         severity = "note" if split.has_config and not kept else fault.severity
         listed = (kept or every) if split.has_config else every
         examples = (Example(text, split.images[index]) for index, text in listed)
-        yield from fault.at(severity).findings(split.where, examples, len(split.images))
+        yield from fault.at(severity).findings(split.where, examples, among)

@@ -190,6 +190,13 @@ class CheckedSplit:
     def is_box_kept(self) -> Flags:
         return _none_of(self.dropped_boxes, len(self.instances))
 
+    @cached_property
+    def reaches_model_empty(self) -> Flags:
+        """The boxes that are trained on with no area. One of them can make a loss infinite."""
+        is_unfiltered = self.is_for_training and not self.settings.filters_boxes
+        has_no_area = self.is_empty | (self.is_checkable & (self.share_inside == 0))
+        return has_no_area & self.is_box_kept & is_unfiltered
+
     @property
     def drop_counts(self) -> dict[DropReason, int]:
         """How many images, and then how many boxes, are dropped for each reason."""
@@ -201,7 +208,8 @@ class CheckedSplit:
     ) -> list[DataFinding]:
         """One finding for these boxes, if there are any. `detail` describes the box of a row."""
         indices = rows if isinstance(rows, list) else np.flatnonzero(rows)
-        return fault.findings(self.where, self._examples(indices, detail), len(self.instances))
+        among = None if self.reaches_model_empty[indices].any() else len(self.instances)
+        return fault.findings(self.where, self._examples(indices, detail), among)
 
     def _examples(
         self, indices: Iterable[int], detail: Callable[[int], str] | None

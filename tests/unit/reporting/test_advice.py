@@ -1,7 +1,8 @@
 from collections import defaultdict
 
 import pytest
-from data_checks import check_config, edited
+import samples
+from data_checks import VOC, XML, check_config, edited
 
 from odet import Finding
 from odet.checks import import_checks
@@ -63,3 +64,12 @@ def test_the_checks_say_how_much_of_the_data_a_fault_spoils(change, count, expec
     findings = check_config()
     assert "warning" in {finding.severity for finding in findings}
     assert action(findings) == expected
+
+
+@pytest.mark.parametrize("corners", [(5, 5, 5, 5), (50, 5, 20, 30), (900, 5, 950, 30)])
+def test_one_box_without_area_must_be_mended_if_it_reaches_the_model(corners):
+    """With such a box, RetinaNet's `loss_bbox` is infinite."""
+    samples.voc("data/voc/Annotations", {XML.stem: [(0, *corners)]})
+    steps = [dict(type="LoadImageFromFile"), dict(type="FilterAnnotations", min_gt_bbox_wh=(1, 1))]
+    assert action(check_config(VOC)) == "fix"
+    assert action(check_config(VOC, {"data.train.pipeline": steps})) == "queue"
