@@ -38,13 +38,21 @@ class CrashSite:
         statement = known[-1] if known else None
         component, layer = _innermost_component(statements, root)
         message = describe(first_cause(error))
-        words = set(re.findall(r"\w+", message)) | (statement.words if statement else set())
+        words = set(re.findall(r"\w+", message))
+        if statement and statement.is_a_requirement:  # A call passes on settings that are sound.
+            words |= statement.words
         values = component.values if component else {}
         settings = [
             name for name in values if name != "type" and _occurs(name, values[name], words)
         ]
         classes = (type(one.frame.f_locals.get("self")).__name__ for one in known)
-        return cls(statement, component, layer, settings, frozenset((*words, *classes)))
+        return cls(
+            statement,
+            component,
+            layer,
+            settings,
+            frozenset((*words, *classes, *(statement.words if statement else ()))),
+        )
 
     @property
     def is_in_users_code(self) -> bool:

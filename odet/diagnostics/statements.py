@@ -34,11 +34,14 @@ class Statement:
         return str(self.frame.f_globals.get("__name__")).partition(".")[0]
 
     @cached_property
+    def _enclosing(self) -> list[ast.stmt]:
+        source = "".join(linecache.getlines(self.frame.f_code.co_filename))
+        return [one for one in _statements(source) if self.line in _lines(one)]
+
+    @cached_property
     def _expressions(self) -> list[ast.AST]:
         """What it computes. For `raise`, that is the condition under which it is raised."""
-        source = "".join(linecache.getlines(self.frame.f_code.co_filename))
-        around = [one for one in _statements(source) if self.line in _lines(one)]
-        if not around:
+        if not (around := self._enclosing):
             return []
         if isinstance(innermost := around[-1], ast.Raise):
             return [one.test for one in around[-2:] if isinstance(one, ast.If)]
@@ -53,6 +56,11 @@ class Statement:
         nodes = [node for expression in self._expressions for node in ast.walk(expression)]
         found = (getattr(node, field, None) for node in nodes for field in ("id", "attr", "value"))
         return {word for word in found if isinstance(word, str)}
+
+    @property
+    def is_a_requirement(self) -> bool:
+        """Whether it is an `assert` or a `raise`."""
+        return bool(self._enclosing) and isinstance(self._enclosing[-1], ast.Assert | ast.Raise)
 
     def operands(self) -> list[Operand]:
         """The data that it reads. Nothing is called to get at them."""
@@ -93,7 +101,7 @@ def _value(node: ast.AST, names: Mapping[str, Any]) -> Any:
         return names.get(node.id, _UNREADABLE) if isinstance(node.ctx, ast.Load) else _UNREADABLE
     if not isinstance(node, ast.Attribute | ast.Subscript):
         return _UNREADABLE
-    if (owner := _value(node.value, names)) is _UNREADABLE:
+    if (owner := _value(node.value, names)) is _UNREADABLE or inspect.ismodule(owner):
         return _UNREADABLE
     try:
         if isinstance(node, ast.Attribute):

@@ -21,6 +21,11 @@ _WORKER_TRACEBACK = "\nOriginal Traceback (most recent call last):\n"
 _FRAME_TEXT = re.compile(r'^  File "(.+)", line (\d+), in (.+)$', re.MULTILINE)
 
 _VIRTUAL_GPU = str(Path(__file__).parents[1] / "virtual_gpu")
+_CHECKS = str(Path(__file__).parents[1] / "checks")
+_TORCHS_FORWARDERS = (
+    *("__torch_function__", "handle_torch_function", "_get_item", "_set_item"),
+    *("_call_impl", "_wrapped_call_impl"),
+)
 
 IMAGE_NOTE = "While loading the image "
 _NOTED = re.compile(rf"^{IMAGE_NOTE}(.+)$", re.MULTILINE)
@@ -87,8 +92,8 @@ def statements_of(error: BaseException) -> list[Statement]:
 
 
 def _only_forwards(file: str, function: str) -> bool:
-    names = ("__torch_function__", "handle_torch_function", "_get_item", "_set_item")
-    return file.startswith(_VIRTUAL_GPU) or function in names
+    is_a_probe = file.startswith(_CHECKS) and function == "_observed_call"
+    return file.startswith(_VIRTUAL_GPU) or is_a_probe or function in _TORCHS_FORWARDERS
 
 
 def blamed_frame(error: BaseException) -> traceback.FrameSummary:

@@ -131,6 +131,9 @@ class Trial:
         hooks: list[EngineHook] = [attempt.new_recorder()]
         if self.step is Step.BATCH:
             goes_back = self.crash is not None and "train_step" not in self.crash.functions
+            # Gradients that come from features which were not computed may well be NaN.
+            is_of_values = self.crash is not None and self.crash.finding.code != "crash"
+            goes_back &= self.scale.computes_features or not is_of_values
             hooks.append(_OneBatch(self._drawn_again(attempt), outcome, attempt, traces, goes_back))
         steps = {Step.EVALUATION: (), Step.BATCH: (0,)}.get(self.step, plan.steps)
         last = [self.crash.step] if self.crash and self.crash.step is not None else []
@@ -156,8 +159,7 @@ class Trial:
 def recurs_at_real_size(rehearsal: Rehearsal, crash: RecordedCrash, scale: Scale) -> bool:
     """Whether a quick trial shows that shrinking has not caused a crash."""
     real = replace(rehearsal.real_size, keeps_weights_names=scale.keeps_weights_names)
-    # Without features, a loss that is not finite would mean nothing.
-    if real.computes_features or crash.finding.code != "crash":
+    if real.computes_features:
         return False
     step = next(one for one in steps_to_reproduce(crash) if one is not Step.HOOKS)
     return crash.key in Trial(rehearsal, step, real, crash).run().crashes
@@ -207,6 +209,7 @@ class _OneBatch(EngineHook):
                 loss = model.train_step(batch, runner.optimizer)["loss"]
             if runner.optimizer_hook and self.needs_gradients:
                 loss.backward()
+            if self.attempt.scale.computes_features or not self.needs_gradients:
                 require_finite(runner, self.outcome.measures.losses)
         except Exception as error:
             if self.traces and self.attempt.rehearsal.has_datasets:

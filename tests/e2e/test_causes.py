@@ -26,6 +26,7 @@ ALBU = """dict(
 CLEARS_THE_LOG = (
     "if runner.iter == 5: runner.log_buffer.clear(); runner.log_buffer.output['extra'] = 1.0"
 )
+ONE_CHANNEL = "s['img'] = s['img'][..., :1]"
 OWN_NECK = """
 from mmdet.models import FPN, NECKS
 
@@ -57,18 +58,18 @@ CRASHES = {
     "a transform that changes a type": (
         f"train[1]['with_mask'] = True; train.insert(2, {ALBU})",
         "data.train.pipeline.2",
-        ["It works without Albu", "'gt_masks' is a list. It was a BitmapMasks until Albu"],
+        ["It works without Albu", "It was a BitmapMasks until Albu"],
     ),
     "values that cannot be batched": (
-        f"train.insert(2, {alters('s.update(own=np.zeros(len(s[%r])))' % 'gt_labels')})\n"
+        f"train.insert(2, {alters('s.update(own=np.zeros(np.random.randint(99)))')})\n"
         "train[-1]['keys'].append('own')",
         "data.train.pipeline",
-        ["The values of 'own' cannot be batched", "as it came from Alters, at data.train.pipe"],
+        ["The values of 'own' cannot be batched", "made by Alters, at data.train.pipeline.2"],
     ),
     "a value of the batch that the model refuses": (
-        f"train.insert(6, {alters('s.update(img=s[%r][..., :1])' % 'img')})",
+        f"train.insert(6, {alters(ONE_CHANNEL)})",
         "data.train.pipeline.6",
-        ["The failing value comes from the batch's 'img'", "as it came from Alters"],
+        ["The failing value comes from the batch's 'img'", "last changed by Alters"],
     ),
     "a hook that runs before the timer": (
         ITERATION_BASED + hook(after_train_iter=CLEARS_THE_LOG),

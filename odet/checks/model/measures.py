@@ -60,7 +60,7 @@ def measured(model: nn.Module, batch: Mapping[str, Any], into: Measures) -> Iter
         heads = (one for one in model.modules() if isinstance(one, role_classes("class head")))
         for assigner in filter(None, (getattr(head, "assigner", None) for head in heads)):
             if hasattr(assigner, "assign"):
-                counted = partial(_counted, assigner.assign, into)
+                counted = partial(_observed_call, assigner.assign, into)
                 undo.enter_context(patch.object(assigner, "assign", counted))
         yield
 
@@ -70,7 +70,7 @@ def _scale(value: Any) -> float | None:
     return max((float(one.square().mean().sqrt()) for one in maps), default=None)
 
 
-def _counted(assign: Callable[..., Any], into: Measures, *args: Any, **kwargs: Any) -> Any:
+def _observed_call(assign: Callable[..., Any], into: Measures, *args: Any, **kwargs: Any) -> Any:
     with _disable_current_modes():  # Overlaps are computed even in a step that only sizes tensors.
         result = assign(*args, **kwargs)
     boxes_of_anchors = getattr(result, "gt_inds", None)

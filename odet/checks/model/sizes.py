@@ -31,10 +31,12 @@ def check_real_image_sizes(context: Context) -> tuple[Finding, ...]:
     model, known = context.model, context.training.model.image_shape
     parts = [getattr(model, name, None) for name in ("backbone", "neck")]
     is_users = is_user_code(model) or any(has_user_code(part) for part in parts if part is not None)
+    if known is None:
+        return ()
     # The zoo's networks take what its pipelines give, which is padded to their stride.
     is_unpadded = any(side % STRIDE for _, *sides in context.pipelines.shapes for side in sides)
     keys = (key for key, _ in flatten(context.config.values) if _SHAPES_FEATURES.match(key))
-    if not (known and (is_users or (is_unpadded and any(map(context.origins.is_users, keys))))):
+    if not (is_users or (is_unpadded and any(map(context.origins.is_users, keys)))):
         return ()
     if any(change.key.endswith(".img_size") for change in context.running_config.changes):
         context.not_tested("the backbone at the real image sizes: it was built for smaller ones")

@@ -3,8 +3,9 @@
 import random
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from ntpath import basename
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ from PIL import Image
 from odet.config.budgets import Budgets
 from odet.config.components import role_classes
 from odet.data.built_datasets import built_sources, image_file_at, locate
+from odet.data.problems import DataFinding
+from odet.diagnostics.findings import Finding
 from odet.diagnostics.tracebacks import describe
 from odet.diagnostics.user_code import user_classes
 
@@ -22,6 +25,7 @@ _COST_OF_AN_IMAGE = 5
 _FACTOR_FOR_FILES = 16
 
 _THIN = 2
+_FAULTS_LOOKED_UP = 20  # The dataset may have left some of their images out.
 _HEADERS_READ = 200
 _MOST_PICKS_FOR_CLASSES = 40
 
@@ -96,9 +100,15 @@ def box_oddities(boxes: np.ndarray, width: float, height: float) -> dict[str, np
     return {name: has_it.any(axis=1) for name, has_it in oddities.items()}
 
 
-def choose_hard_images(dataset: Any, time_limit: float = Budgets.time_limit) -> HardImages:
-    """Search a dataset, which may be a wrapper. Of a large one, a fixed random part is searched."""
-    hard, order = HardImages(), random.Random(0).sample(range(len(dataset)), len(dataset))
+def choose_hard_images(
+    dataset: Any, time_limit: float = Budgets.time_limit, findings: Iterable[Finding] = ()
+) -> HardImages:
+    """Search a dataset, which may be a wrapper. Of a large one, a fixed random part is searched.
+
+    For each of the data's `findings`, however mild, an image that has the fault is picked too.
+    """
+    hard, faulty = HardImages(), _images_with_faults(dataset, findings)
+    order = [*faulty.values(), *random.Random(0).sample(range(len(dataset)), len(dataset))]
     images = _search(dataset, order, time.monotonic() + time_limit, hard)
     hard.box_counts = [image.boxes for image in images]
 
@@ -107,6 +117,9 @@ def choose_hard_images(dataset: Any, time_limit: float = Budgets.time_limit) -> 
         values = list(map(measure, images))
         if max(values) > (0 if reason in _CASES else min(values)):
             reasons.setdefault(images[values.index(max(values))], []).append(reason)
+    for cause, index in faulty.items():
+        for image in (one for one in images[: len(faulty)] if one.index == index):
+            reasons.setdefault(image, []).append(cause)
     first_with = {oddity: image for image in reversed(images) for oddity in sorted(image.oddities)}
     for oddity, image in first_with.items():
         reasons.setdefault(image, []).append(oddity)
@@ -120,6 +133,20 @@ def choose_hard_images(dataset: Any, time_limit: float = Budgets.time_limit) -> 
     hard.picks += _cover_classes(images, list(reasons))
     hard.picks = hard.picks or [HardImage(images[0].index, "any", has_boxes=images[0].boxes > 0)]
     return hard
+
+
+def _images_with_faults(dataset: Any, findings: Iterable[Finding]) -> dict[str, int]:
+    """The index of one image for each cause. An error has stopped the run already."""
+    causes_of: dict[str, list[str]] = {}
+    for finding in findings:
+        if isinstance(finding, DataFinding) and finding.severity != "error":
+            for fault in finding.faults[:_FAULTS_LOOKED_UP]:
+                causes_of.setdefault(basename(fault.image or ""), []).append(finding.cause)
+    found: dict[str, int] = {}
+    for index in range(len(dataset) if causes_of else 0):
+        for cause in causes_of.pop(basename(image_file_at(dataset, index)), ()):
+            found.setdefault(cause, index)
+    return found
 
 
 def _search(dataset: Any, order: list[int], deadline: float, hard: HardImages) -> list[_Summary]:

@@ -58,6 +58,7 @@ def summarise(sample: Mapping[str, Any], key: str) -> Summary:
 class _History:
     now: Summary | None
     """None once it has been removed."""
+    made_by: str
     changed_by: str
     retyped: str = ""
     """The last change of its type, as a sentence."""
@@ -81,11 +82,11 @@ class Provenance:
             return
         for key, old in self._keys.items():
             if old.now and key not in sample:
-                self._keys[key] = _History(None, transform)
+                self._keys[key] = replace(old, now=None, changed_by=transform)
         for key in sample:
-            now, old = summarise(sample, key), self._keys.get(key, _History(None, ""))
+            now, old = summarise(sample, key), self._keys.get(key, _History(None, "", ""))
             if old.now is None:
-                self._keys[key] = _History(now, transform)
+                self._keys[key] = _History(now, transform, transform)
             elif now != old.now:
                 is_array = now.shape is not None or old.now.shape is not None
                 is_retyped = now.kind != old.now.kind and (is_array or now.kind.startswith("a"))
@@ -102,9 +103,9 @@ class Provenance:
             return f"No earlier step of the pipeline makes {key!r}."
         if history.now is None:
             return f"{key!r} was removed by {history.changed_by}."
-        is_said = history.changed_by in history.retyped
-        source = "" if is_said else f", as it came from {history.changed_by}"
-        return f"{key!r} is {history.now}{source}.{history.retyped}"
+        is_said = history.changed_by == history.made_by or history.changed_by in history.retyped
+        changed = "" if is_said else f" It was last changed by {history.changed_by}."
+        return f"{key!r} is {history.now}, made by {history.made_by}.{history.retyped}{changed}"
 
     def explain_crash(self, error: BaseException, sample: Any) -> list[str]:
         """For a crash in a transform that was given `sample`."""
@@ -183,7 +184,9 @@ class BatchTracer(TorchFunctionMode):
         return result
 
     def explain_crash(self, error: BaseException, provenance: Provenance) -> Iterator[str]:
-        if isinstance(cause := first_cause(error), TypeError) and "argument" in str(cause):
+        given = (one.value for one in statements_of(error)[-1].operands())
+        passes_batch = any(type(one) is dict and one.keys() <= self._batch.keys() for one in given)
+        if isinstance(first_cause(error), TypeError) and passes_batch:
             yield f"The batch has {', '.join(self._batch)}, from {provenance.last_transform}."
             return
         for key in _failing_keys(error, self._keys_of):

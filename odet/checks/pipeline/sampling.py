@@ -139,7 +139,7 @@ def redraw(dataset: Any, draws: Draws) -> Any:
 
 def search_hard_images(dataset: Any, split: str, context: Context) -> HardImages:
     """Choose a split's hard images, and list as not tested whatever cut the search short."""
-    hard = choose_hard_images(dataset, budgets_of(context.config).time_limit)
+    hard = choose_hard_images(dataset, budgets_of(context.config).time_limit, context.findings)
     if hard.reached_time_limit:
         _report_time_limit(f"the rest of the search for hard {split} images", context)
     if hard.read_error:

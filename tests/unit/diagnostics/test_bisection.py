@@ -1,4 +1,4 @@
-"""The search finds the changes that matter in few experiments, and claims only what it has tried."""
+"""The search finds the changes that matter in few experiments, and names only what it tried."""
 
 from math import ceil, log2
 
