@@ -49,14 +49,25 @@ class Search:
         return trial.run(undone(self.rehearsal.root.values, changes), **how)
 
     def causes(
-        self, trial: Trial, changes: Iterable[Difference], judge: Callable[[Outcome], Result]
+        self,
+        trial: Trial,
+        groups: Iterable[list[Difference]],
+        judge: Callable[[Outcome], Result],
     ) -> list[Difference]:
+        """The few changes, of the first group that has any, without which `judge` says it works."""
+
         def try_without(some: list[Difference]) -> Result:
             outcome = self.run(trial, some)
             return Result.UNCLEAR if outcome is None else judge(outcome)
 
-        found = smallest_undoing(read_by(trial.step, changes), try_without)
-        return found if len(found) <= _MOST_CAUSES else []
+        results = (smallest_undoing(group, try_without) for group in groups)
+        found = next((one for one in results if 0 < len(one) <= _MOST_CAUSES), [])
+        if len(found) == 1 and found[0].is_coarse:  # One of its steps or methods may be enough.
+            holder, names = found[0].key.rpartition(".")[0], found[0].names
+            parts = optional_parts(self.rehearsal.root)
+            inside = [one for one in parts if is_within(one.key, holder) and one.names & names]
+            return smallest_undoing(inside, try_without) or found
+        return found
 
     def sentence(self, causes: Sequence[Difference], start: str = "It works") -> str:
         """As in: It works without `flip=True` (cfg.py:14: data.val.pipeline.1.flip)."""
@@ -80,9 +91,9 @@ def explain_crashes(search: Search, scale: Scale) -> None:
 
 
 def _explained(crash: RecordedCrash, search: Search, scale: Scale) -> Finding:
-    finding = crash.finding
+    shared, finding = search.rehearsal, crash.finding
     for step in steps_to_reproduce(crash):
-        trial = Trial(search.rehearsal, step, scale, crash)
+        trial = Trial(shared, step, shared.real_size if crash.is_from_a_check else scale, crash)
         if step is not Step.BATCH and not any(_suspects(trial, crash)):
             continue
         unchanged = search.run(trial, [], traces=True)
@@ -99,29 +110,25 @@ def _explained(crash: RecordedCrash, search: Search, scale: Scale) -> Finding:
 
 
 def _causes(trial: Trial, crash: RecordedCrash, search: Search) -> list[Difference]:
-    def among(changes: list[Difference]) -> list[Difference]:
-        return search.causes(trial, changes, lambda outcome: outcome.compared_with(crash))
+    def among(groups: Iterable[list[Difference]]) -> list[Difference]:
+        return search.causes(trial, groups, lambda outcome: outcome.compared_with(crash))
 
-    found = next(filter(None, map(among, _suspects(trial, crash))), [])
-    if len(found) != 1:
+    found = among(_suspects(trial, crash))
+    if len(found) != 1 or crash.is_in_users_code:
         return found
-    (cause,), root = found, search.rehearsal.root
-    for priority in other_priorities(root, cause.key):
-        if not crash.is_in_users_code and among([priority]):
-            return [priority]
-    holder = cause.key.rpartition(".")[0]  # The component or the pipeline.
-    parts = [one for one in optional_parts(root) if is_within(one.key, holder)]
-    return (cause.is_coarse and among([one for one in parts if one.names & cause.names])) or found
+    priorities = other_priorities(search.rehearsal.root, found[0].key)
+    return among([priority] for priority in priorities) or found
 
 
 def _suspects(trial: Trial, crash: RecordedCrash) -> Iterator[list[Difference]]:
     """Groups of changes, of which each may hold the cause. The likeliest come first."""
     root, origins = trial.rehearsal.root, trial.rehearsal.context.origins
-    groups = [*changes_from_relatives(root, origins), optional_parts(root)]
+    every = (*changes_from_relatives(root, origins), optional_parts(root))
+    groups = list(filter(None, (read_by(trial.step, group) for group in every)))
     # The user's own line is a good place already, so only the latest changes are worth the time.
     for group in groups[:1] if crash.is_in_users_code else groups:
         # That it works without the code that crashes would be no news.
-        kept = (one for one in read_by(trial.step, group) if not one.names & crash.users_classes)
+        kept = (one for one in group if not one.names & crash.users_classes)
         if ranked := sorted(kept, key=lambda one: _nearness(one, crash), reverse=True):
             yield ranked
 

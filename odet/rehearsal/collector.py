@@ -56,8 +56,13 @@ class RecordedCrash:
     @property
     def is_in_hook(self) -> bool:
         """Outside the work of a step or an evaluation, which hooks do too."""
-        is_in_step = self.draws or {"train_step", "backward", "_fetch_one"} & self.functions
-        return self.stage in ("train", "checkpoint") and not is_in_step
+        is_in_step = {"train_step", "backward", "_fetch_one"} & self.functions
+        return self.step is not None and self.stage != "evaluate" and not is_in_step
+
+    @property
+    def is_from_a_check(self) -> bool:
+        """Whether a check has met it in the built model, as it tried the real image sizes."""
+        return self.stage == "train" and self.step is None and self.draws is None
 
 
 class _StageTimer:

@@ -32,15 +32,18 @@ class _Aspect:
     usual: tuple[float, float]
     """Within this range, the relative is not consulted."""
     large_ratio: float
-    asked_for_by: str
-    """A pattern for the settings whose very purpose is to change it."""
     remedy: str
+    asked_for_by: str | None = None
+    """A pattern for the settings whose very purpose is to change it."""
     severity: Severity = "warning"
     needs_real_size: bool = False
 
     def is_unusual(self, measures: Measures) -> bool:
         value = self.read(measures)
         return value is not None and not self.usual[0] <= abs(value) <= self.usual[1]
+
+    def is_asked_for_by(self, change: Difference) -> bool:
+        return bool(self.asked_for_by and re.search(self.asked_for_by, change.key))
 
     def differs(self, ours: float, theirs: float) -> bool:
         low, high = sorted((abs(ours), abs(theirs)))
@@ -55,7 +58,6 @@ def _aspects(measures: Measures) -> Iterator[_Aspect]:
         lambda one: one.input_scale,
         usual=(0.1, 5),
         large_ratio=10,
-        asked_for_by="$^",
         remedy="Normalise the images as the pretrained weights expect, and only once.",
     )
     for name in measures.feature_scales:
@@ -65,7 +67,6 @@ def _aspects(measures: Measures) -> Iterator[_Aspect]:
             partial(lambda name, one: one.feature_scales.get(name), name),
             usual=(1e-3, 100),
             large_ratio=100,
-            asked_for_by="$^",
             remedy="Check its normalisation layers, its initialisation and its weights.",
         )
     yield _Aspect(
@@ -74,7 +75,6 @@ def _aspects(measures: Measures) -> Iterator[_Aspect]:
         lambda one: one.matched_share,
         usual=(0.5, 1),
         large_ratio=1.8,
-        asked_for_by="$^",
         remedy="Fit the anchors and the assigner to the boxes' sizes after resizing. A box without "
         "a positive anchor is learnt as background.",
         needs_real_size=True,
@@ -105,9 +105,10 @@ def _aspects(measures: Measures) -> Iterator[_Aspect]:
 def compare_with_relative(search: Search, ours: Measures, scale: Scale) -> Iterator[Finding]:
     """`ours` is of the first batch of the attempt at `scale`."""
     shared = search.rehearsal
+    relatives = changes_from_relatives(shared.root, shared.context.origins)
+    nearest = next(filter(None, (read_by(Step.BATCH, one) for one in relatives)), [])
     methods = [one for one in optional_parts(shared.root) if one.key.startswith("model")]
-    groups = [*list(changes_from_relatives(shared.root, shared.context.origins))[:1], methods]
-    groups = [group for group in (read_by(Step.BATCH, one) for one in groups) if group]
+    groups = list(filter(None, (nearest, methods)))
     changes_anchors = any(_ABOUT_ANCHORS.match(one.key) for group in groups for one in group)
     for aspect in _aspects(ours) if groups else ():
         at_real_size = aspect.needs_real_size and shared.is_shrunk_at(scale)
@@ -135,10 +136,9 @@ def _compared(
         unlike.append(theirs)
         return Result.WORKS
 
-    for group in groups:
-        suspects = [one for one in group if not re.search(aspect.asked_for_by, one.key)]
-        if causes := search.causes(trial, suspects, judge):
-            start = f"{aspect.subject} is {ours:.3g} at the first step. It is {unlike[-1]:.3g}"
-            message = search.sentence(causes, start)
-            return Finding(aspect.code, aspect.severity, causes[0].key, message, aspect.remedy)
-    return None
+    suspects = ([one for one in group if not aspect.is_asked_for_by(one)] for group in groups)
+    if not (causes := search.causes(trial, suspects, judge)):
+        return None
+    start = f"{aspect.subject} is {ours:.3g} at the first step. It is {unlike[-1]:.3g}"
+    message = search.sentence(causes, start)
+    return Finding(aspect.code, aspect.severity, causes[0].key, message, aspect.remedy)

@@ -36,13 +36,14 @@ _NEEDED_TRANSFORMS: tuple[ComponentRole, ...] = (
 
 
 def changes_from_relatives(root: Section, origins: Origins) -> Iterator[list[Difference]]:
-    """The config's differences from each relative, nearest first: its bases, and then the zoo's."""
+    """The differences from its file without overrides, from its bases, and from the zoo's."""
     if (top := origins.top) is None:
         return
     bases = {name: value for base in top.bases for name, value in base.values.items()}
-    nearest = bases if bases and top.is_users and not origins.recipe else top.values
-    relatives = [nearest] if same(nearest, origins.zoo_values) else [nearest, origins.zoo_values]
-    for relative in filter(None, relatives):
+    relatives = [top.values, bases, origins.zoo_values]
+    if same(bases, origins.zoo_values):
+        relatives.pop()
+    for relative in filter(None, relatives if top.is_users else relatives[:1]):
         theirs = _on_our_data(Section(with_references_filled(plain(relative), {})), root)
         # A base may be only a model or only a schedule.
         names = [name for name in _COMPARED if name in theirs or _is_optional(name)]

@@ -48,10 +48,6 @@ class _Crash:
     sizes: str | None
     """torch's own message, if it has numbers in it."""
 
-    @property
-    def is_of_values(self) -> bool:
-        return self.recorded.finding.code == "non-finite-loss"
-
 
 class _SizeCrashes(dict[CrashKey, _Crash]):
     """The crashes of one attempt that shrinking may have caused."""
@@ -107,8 +103,6 @@ def best_attempt(
     for relaxation in relaxations:
         if not crashes or ("long_side" in relaxation and not image_size_matters):
             continue
-        if relaxation in relaxations[2:] and all(one.is_of_values for one in crashes.values()):
-            break  # Such large steps take long, and a loss that was NaN twice will be so again.
         next_scale, next_crashes = replace(scale, **relaxation), _SizeCrashes(crashes)
         _announce(next(iter(crashes.values())).recorded.finding, next_scale)
         try:

@@ -53,6 +53,8 @@ def steps_to_reproduce(crash: RecordedCrash) -> list[Step]:
         return [Step.BUILD]
     if crash.stage == "evaluate":
         return [Step.EVALUATION, Step.SCHEDULE]
+    if crash.is_from_a_check:
+        return [Step.BATCH]
     return [Step.HOOKS if crash.is_in_hook else Step.BATCH, Step.SCHEDULE]
 
 
@@ -131,9 +133,6 @@ class Trial:
         hooks: list[EngineHook] = [attempt.new_recorder()]
         if self.step is Step.BATCH:
             goes_back = self.crash is not None and "train_step" not in self.crash.functions
-            # Gradients that come from features which were not computed may well be NaN.
-            is_of_values = self.crash is not None and self.crash.finding.code != "crash"
-            goes_back &= self.scale.computes_features or not is_of_values
             hooks.append(_OneBatch(self._drawn_again(attempt), outcome, attempt, traces, goes_back))
         steps = {Step.EVALUATION: (), Step.BATCH: (0,)}.get(self.step, plan.steps)
         last = [self.crash.step] if self.crash and self.crash.step is not None else []
@@ -157,9 +156,11 @@ class Trial:
 
 
 def recurs_at_real_size(rehearsal: Rehearsal, crash: RecordedCrash, scale: Scale) -> bool:
-    """Whether a quick trial shows that shrinking has not caused a crash."""
+    """Whether one step at the real size shows that shrinking has not caused a crash."""
     real = replace(rehearsal.real_size, keeps_weights_names=scale.keeps_weights_names)
-    if real.computes_features:
+    if crash.finding.code != "crash":  # It is about values, and not about shapes.
+        real = replace(real, computes_features=True)
+    elif real.computes_features:  # Retries at smaller sizes are quicker.
         return False
     step = next(one for one in steps_to_reproduce(crash) if one is not Step.HOOKS)
     return crash.key in Trial(rehearsal, step, real, crash).run().crashes
@@ -171,7 +172,9 @@ def losses_at_real_size(rehearsal: Rehearsal, scale: Scale) -> dict[str, float] 
         return {}
     if rehearsal.options.on_all_ranks:
         return None
-    outcome = Trial(rehearsal, Step.BATCH, rehearsal.real_size).run()
+    outcome = Trial(
+        rehearsal, Step.BATCH, replace(rehearsal.real_size, computes_features=True)
+    ).run()
     return None if outcome.crashes else outcome.measures.losses
 
 
@@ -207,13 +210,17 @@ class _OneBatch(EngineHook):
                 if self.traces:
                     stack.enter_context(tracer)
                 loss = model.train_step(batch, runner.optimizer)["loss"]
+            self._require_finite(runner)
             if runner.optimizer_hook and self.needs_gradients:
                 loss.backward()
-            if self.attempt.scale.computes_features or not self.needs_gradients:
-                require_finite(runner, self.outcome.measures.losses)
+                self._require_finite(runner)
         except Exception as error:
             if self.traces and self.attempt.rehearsal.has_datasets:
                 provenance = self.attempt.context.pipelines.train.provenance
                 self.outcome.origin_of_values += tracer.explain_crash(error, provenance)
             raise
         raise _EndOfTrial
+
+    def _require_finite(self, runner: Any) -> None:
+        if self.attempt.scale.computes_features:  # Otherwise, its numbers are made up.
+            require_finite(runner, self.outcome.measures.losses)

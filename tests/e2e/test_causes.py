@@ -8,6 +8,7 @@ from helpers import ITERATION_BASED, SCRIPTED, errors, hook, read_json, variant
 from pipeline_helpers import alters
 
 import odet
+from odet.config.sections import Section, plain
 
 STEPS = """
 tiny = __import__("runpy").run_path("tiny.py")
@@ -24,7 +25,8 @@ ALBU = """dict(
     keymap=dict(img="image", gt_bboxes="bboxes", gt_masks="masks"),
 )"""
 CLEARS_THE_LOG = (
-    "if runner.iter == 5: runner.log_buffer.clear(); runner.log_buffer.output['extra'] = 1.0"
+    "log = runner.log_buffer\n"
+    "if runner.iter == 4: log.clear(); log.output['extra'] = 1.0; log.ready = True"
 )
 ONE_CHANNEL = "s['img'] = s['img'][..., :1]"
 OWN_NECK = """
@@ -99,12 +101,11 @@ def test_an_override_is_a_change_too_and_the_crash_is_shown_before_its_cause(cli
 
 
 def test_a_config_without_a_base_has_its_steps_and_hooks_searched(rehearse):
-    cfg = odet.load_config(variant(SCRIPTED + STEPS))
-    cfg.data.train.pipeline.insert(2, dict(type="PhotoMetricDistortion"))
-    cfg.data.train.pipeline.insert(2, dict(type="RandomShift"))
-    cfg.data.train.pipeline.insert(5, alters("s['img'] = s['img'][..., :2]"))
-    cfg.dump("whole.py")
-    assert "It works without " in errors(rehearse("whole.py"))[0]["message"]
+    steps = [dict(type="RandomShift"), alters(ONE_CHANNEL), dict(type="RandomShift")]
+    values = plain(Section.of(odet.load_config(variant(SCRIPTED))).values)
+    values["data"]["train"]["pipeline"][6:6] = steps
+    Path("whole.py").write_text("".join(f"{name} = {one!r}\n" for name, one in values.items()))
+    assert "It works without Alters (whole.py" in errors(rehearse("whole.py"))[0]["message"]
 
 
 def with_own_neck(name, returned):
@@ -198,11 +199,11 @@ def test_a_frozen_copy_of_a_trained_part_needs_no_weights(rehearse):
 
 def test_a_loss_that_is_zero_only_on_shrunk_images_is_no_warning(rehearse):
     settings = """
-train[2].update(img_scale=(1280, 960), ratio_range=None)
-test[1]["img_scale"] = (1280, 960)
+train[2].update(img_scale=(320, 240), ratio_range=None)
+test[1]["img_scale"] = (320, 240)
 model = dict(rpn_head=dict(anchor_generator=dict(scales=[{}])))
 debug_config = dict(image_side=64)
 """
-    assert rehearse(variant(STEPS + settings.format(32)))["verdict"] == "pass"
+    assert rehearse(variant(STEPS + settings.format(24)))["verdict"] == "pass"
     report = rehearse(variant(STEPS + settings.format(3000)))
     assert "untrained-loss/always-zero" in [one["cause"] for one in report["findings"]]
