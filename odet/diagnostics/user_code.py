@@ -76,11 +76,11 @@ def _installed_package(path: Path) -> str | None:
 @cache
 def _dependencies() -> frozenset[str]:
     """The distributions that the known libraries require, directly or not."""
-    installed = {_normalised(one.name): one for one in metadata.distributions() if one.name}
     names = list(map(_normalised, _KNOWN_LIBRARIES))
     for name in names:  # The list grows as it is read.
-        required = (installed[name].requires or ()) if name in installed else ()
-        for requirement in map(Requirement, required):
+        lines = (line for one in metadata.distributions(name=name) for line in one.requires or ())
+        # Most lines are of extras, and parsing them takes long.
+        for requirement in (Requirement(line) for line in lines if "extra ==" not in line):
             is_needed = requirement.marker is None or requirement.marker.evaluate({"extra": ""})
             if is_needed and _normalised(requirement.name) not in names:
                 names.append(_normalised(requirement.name))

@@ -3,7 +3,9 @@
 This module loads the config and writes the report. `run` has the stages in between.
 """
 
-from contextlib import AbstractContextManager, nullcontext
+import gc
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -79,7 +81,7 @@ def _rehearse_once(source: "ConfigSource | Script", options: Options) -> tuple[R
             report.stack = running_stack()
             say(stack_text(report.stack), "dim")
             collector.enter("config")
-            with virtual_gpu_if_needed(options, collector), freed_memory_kept():
+            with virtual_gpu_if_needed(options, collector), freed_memory_kept(), _heap_frozen():
                 if isinstance(source, Script):
                     scripted = ScriptedRun.read(source)
                     loaded = scripted.loaded()
@@ -126,6 +128,16 @@ def _showing_progress(
     if options.pdb or rank() != 0:  # A debugger waits for the user.
         return nullcontext()
     return signs_of_progress(lambda: f"Still working, in the {collector.stage} stage")
+
+
+@contextmanager
+def _heap_frozen() -> Iterator[None]:
+    """Spare the garbage collector the million objects that the imports have made."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def _name_of(source: "ConfigSource | Script") -> str:

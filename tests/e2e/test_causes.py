@@ -26,7 +26,7 @@ ALBU = """dict(
 )"""
 CLEARS_THE_LOG = (
     "log = runner.log_buffer\n"
-    "if runner.iter == 4: log.clear(); log.output['extra'] = 1.0; log.ready = True"
+    "if runner.iter == 5: log.clear(); log.output['extra'] = 1.0; log.ready = True"
 )
 ONE_CHANNEL = "s['img'] = s['img'][..., :1]"
 OWN_NECK = """

@@ -42,6 +42,7 @@ class HookEffects(Monitor):
         self._sampled = matrices[:: len(matrices) // _SAMPLED_PARAMETERS + 1]
         self._trained_weights: torch.Tensor | None = None
         self._weights_changed_by: Any = None
+        self._has_user_hooks = any(map(is_user_code, runner.hooks))
         self._assignments: dict[str, _Assignment] = {}
         self.times_set: Counter[str] = Counter()
         self.undone: dict[str, tuple[_Assignment, int]] = {}
@@ -81,7 +82,8 @@ class HookEffects(Monitor):
         self._weights_changed_by = None
 
     def after_step(self) -> None:
-        self._trained_weights = self._weights()
+        if self._has_user_hooks:
+            self._trained_weights = self._weights()
 
     def _state(self) -> list[Any]:
         optimizer = next(iter(self.runner.optimizers.values()))

@@ -16,7 +16,7 @@ from odet.config.budgets import budgets_of
 from odet.config.extras import extras_of
 from odet.config.sections import Section
 from odet.config.settings import runner_settings
-from odet.diagnostics.user_code import is_user_code, user_classes
+from odet.diagnostics.user_code import has_user_code, is_user_code, user_classes
 
 _FIRST_STEPS = 10
 _MOST_EPOCHS = 1000
@@ -112,6 +112,9 @@ def plan_for(runner: Any, root: Section, schedule: Schedule) -> StepPlan:
             fills_budget=any(map(is_user_code, hooks)),
         )
         plan = replace(plan, time_limit=budgets.time_limit)
+        if any(map(is_user_code, hooks)) or has_user_code(runner.model):
+            # What the user's code keeps from one step shows in the very next.
+            plan = replace(plan, real=plan.real | {min(1, schedule.total_steps - 1)})
     return plan.until(extras_of(root).max_iters)
 
 
@@ -141,7 +144,7 @@ def plan_whole_run(
             steps.add(step)
     if schedule.epochs:
         steps.update(*map(schedule.bounds_around, list(steps)))
-    real = frozenset({0, min(1, last), last})
+    real = frozenset({0, last})
     return StepPlan(schedule, frozenset(steps), real, real_if_changed=real_if_changed)
 
 

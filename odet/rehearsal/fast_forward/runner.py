@@ -307,7 +307,8 @@ class FastForwardRunner(Runner):
                 except Exception as error:
                     self._go_on_after(error, can_repeat=results.batch is not None)
                 self._selector.accept_changes()
-            yield deepcopy(results.batch)  # Hooks may change it.
+            may_be_changed = self._pass.has_user_hooks or not self.is_dry_step
+            yield deepcopy(results.batch) if may_be_changed else results.batch
 
     def _fetch_one(self, loader: Loader, step: int) -> Any:
         if self._pass.results.batch is not None:  # Workers have had their test, and start slowly.
