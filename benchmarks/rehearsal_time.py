@@ -50,14 +50,14 @@ def watched_seconds(config: str, folder: str, saves: int) -> float:
         "-m",
         "odet",
         "train",
-        file,
+        str(file),
         "--debug",
         "--watch",
         "--work-dir",
         folder,
     ]
     process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
-    waits = (line for line in process.stdout if line.startswith("Waiting for a file"))
+    waits = (line for line in process.stdout or () if line.startswith("Waiting for a file"))
     for save in range(saves):
         next(waits)
         file.write_text(f"{text}# Save {save}\n")
