@@ -418,11 +418,11 @@ def _link_or_touch(path: Path, earlier: Path | None) -> None:
 
 
 def _without_graph(outputs: Any) -> Any:
-    """A copy of a step's outputs, from which a backward pass does nothing."""
+    """A copy of a step's outputs, which hooks may change in place. A backward pass does nothing."""
     if not isinstance(outputs, dict):
         return outputs
     return {
-        name: value.detach().clone().requires_grad_(value.requires_grad)
+        name: value.detach().requires_grad_(value.requires_grad).clone()
         if isinstance(value, torch.Tensor)
         else copy(value)
         for name, value in outputs.items()
