@@ -20,6 +20,7 @@ from odet.diagnostics.findings import OdetError, some_of
 from odet.diagnostics.tracebacks import logger
 from odet.framework import framework
 from odet.storage.files import require_known_version, written_whole
+from odet.virtual_gpu.device import on_host
 
 FORMAT_VERSION = 1
 
@@ -170,7 +171,7 @@ def write_checkpoint(content: dict[str, Any], path: Path) -> None:
 def portable(value: Any, key: str) -> Any:
     """`value` as CPU tensors and plain Python values, which any torch and NumPy load safely."""
     if isinstance(value, torch.Tensor):
-        return value.detach().cpu()
+        return on_host(value.detach())
     if isinstance(value, np.generic | np.ndarray):
         return portable(value.tolist(), key)
     if isinstance(value, Mapping):

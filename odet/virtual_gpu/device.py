@@ -58,6 +58,14 @@ def is_virtual(device: torch.device) -> bool:
     return device.type == "cuda" and bool(_active)
 
 
+def on_host(tensor: Tensor) -> Tensor:
+    """Like `cpu()`, but a virtual GPU's tensor shares its memory, as one on the CPU would."""
+    if not (is_virtual(tensor.device) and tensor.layout == torch.strided):
+        return tensor.cpu()
+    with torch._C.DisableTorchFunction():
+        return torch.from_dlpack(tensor)  # A new storage, which has no mark.
+
+
 class VirtualGpu(TorchFunctionMode):
     """While it handles a call, torch switches it off, so the call itself sees plain CPU tensors."""
 

@@ -126,12 +126,13 @@ def restore_optimizer(
             if name not in before or before[name] != value:
                 group[name] = value
                 group.pop(f"initial_{name}", None)
-    # Copies, because torch would keep tensors that are mapped from the checkpoint's file.
-    state = {
-        index: {k: v.clone() if isinstance(v, torch.Tensor) else v for k, v in entry.items()}
-        for index, entry in saved["state"].items()
-    }
+    state = {index: dict(entry) for index, entry in saved["state"].items()}
     optimizer.load_state_dict({"state": state, "param_groups": groups})
+    # torch keeps the tensors that need no moving, but those are mapped from the checkpoint's file.
+    mapped = {id(value) for entry in saved["state"].values() for value in entry.values()}
+    for entry in optimizer.state.values():
+        kept = {k: v for k, v in entry.items() if torch.is_tensor(v) and id(v) in mapped}
+        entry.update({name: value.clone() for name, value in kept.items()})
 
 
 def least_checkpoint_size(model: nn.Module, optimizers: Iterable[Optimizer]) -> int:
