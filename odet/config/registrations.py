@@ -14,7 +14,15 @@ from odet.diagnostics.user_code import is_user_class, place
 from odet.framework import framework
 from odet.project.layout import project_scripts
 from odet.project.notes import add_note
-from odet.project.sources import Source, imported_by, missing_packages, python_files, source_of
+from odet.project.sources import (
+    Source,
+    absent_optional_packages,
+    imported_by,
+    install_command,
+    missing_packages,
+    python_files,
+    source_of,
+)
 
 _POLICY_HOOKS = {"lr_config": "LrUpdaterHook", "momentum_config": "MomentumUpdaterHook"}
 # Their `type` is an attribute of `mmcv.ops`. Searching the project for it would slow every run.
@@ -31,7 +39,10 @@ def import_registering_modules(root: Section) -> None:
     _import(chosen)
     if unknown := {name: key for name, key in keys.items() if not _classes_named(name)}:
         candidates = (file for file in python_files() if _may_register(file, unknown))
-        _import(_choose(list(map(source_of, candidates)), unknown, must_be_unique=True))
+        _import(chosen := _choose(list(map(source_of, candidates)), unknown, must_be_unique=True))
+        for source, names in chosen.items():
+            for name in (name for name in names if not _classes_named(name)):
+                raise _condition_not_met(source, name, keys[name])
 
 
 def _named_classes(root: Section) -> Iterator[tuple[str, str]]:
@@ -85,6 +96,16 @@ def _no_single_module(
     else:
         message = f"{name!r} is registered in several of the project's modules: {places}."
         remedy = "List the one that you mean in custom_imports."
+    return OdetError(message, code="unknown-type", where=key, remedy=remedy)
+
+
+def _condition_not_met(source: Source, name: str, key: str) -> OdetError:
+    where = place(str(source.file), source.registered_names[name])
+    message = f"{where} registers {name!r} only under a condition, which does not hold here."
+    remedy = "Look at the `if` or `try` around it."
+    if absent := absent_optional_packages(source):
+        message += f" That file tries to import {some_of(absent)}, which is not installed."
+        remedy = f"If the condition is about that, run `{install_command(absent)}`."
     return OdetError(message, code="unknown-type", where=key, remedy=remedy)
 
 

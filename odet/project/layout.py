@@ -8,6 +8,7 @@ from pathlib import Path
 
 from odet.diagnostics.findings import OdetError, some_of
 from odet.diagnostics.user_code import is_installed
+from odet.project.search_path import AddedFolder, folders_added_by
 
 FRAMEWORKS = ("mmcv", "mmdet")
 
@@ -17,6 +18,7 @@ _SCRIPT_PATTERNS = ("train*.py", "tools/train*.py", "tools/*/train.py")
 
 _more_folders: list[Path] = []
 _first_folders: list[Path] = []
+_added_by_scripts: list[AddedFolder] = []
 
 
 def enter_project(file: Path | None, recorded: Iterable[Path] = ()) -> None:
@@ -26,11 +28,27 @@ def enter_project(file: Path | None, recorded: Iterable[Path] = ()) -> None:
     # A run folder may have been put anywhere, so where it lies counts least.
     _first_folders[:] = [around] if around and not recorded else []
     _more_folders[:] = [*recorded, *filter(None, [around])]
+    _added_by_scripts[:] = [
+        added
+        for folder in _own_folders()
+        for script in _training_scripts(folder)
+        for added in folders_added_by(script, folder)
+        if not _is_public(added.path)
+    ]
 
 
 def project_folders() -> list[Path]:
     """Where the project's modules are imported from, in order."""
+    return list(dict.fromkeys([*_own_folders(), *(added.path for added in _added_by_scripts)]))
+
+
+def _own_folders() -> list[Path]:
     return list(dict.fromkeys([*_first_folders, Path.cwd(), *_more_folders]))
+
+
+def _is_public(folder: Path) -> bool:
+    """Such as /tmp, where anybody may put code."""
+    return bool(folder.stat().st_mode & stat.S_ISVTX)
 
 
 def _project_around(file: Path) -> Path | None:
@@ -38,7 +56,7 @@ def _project_around(file: Path) -> Path | None:
     if is_installed(str(file)):
         return None
     for folder in file.resolve().parents:
-        if folder.stat().st_mode & stat.S_ISVTX:  # Such as /tmp, where anybody may put code.
+        if _is_public(folder):
             return None
         has_script = folder.name != "tools" and any(_training_scripts(folder))
         if (folder / "mmdet" / "__init__.py").is_file() or has_script:
@@ -50,7 +68,7 @@ def _project_around(file: Path) -> Path | None:
 
 def project_scripts() -> list[Path]:
     """The project's training scripts."""
-    return [script for folder in project_folders() for script in _training_scripts(folder)]
+    return [script for folder in _own_folders() for script in _training_scripts(folder)]
 
 
 def _training_scripts(folder: Path) -> Iterator[Path]:
@@ -79,11 +97,12 @@ def own_copy(name: str) -> Path | None:
 def put_project_on_path() -> None:
     """Spawned workers inherit the search path, and so import the same code."""
     forks = [package.parent for name in FRAMEWORKS if (package := own_copy(name))]
-    for folder in map(str, reversed([*forks, *_first_folders, Path.cwd()])):
+    inserted = [added.path for added in _added_by_scripts if added.comes_first]
+    for folder in map(str, reversed([*forks, *_first_folders, Path.cwd(), *inserted])):
         if folder in sys.path:
             sys.path.remove(folder)
         sys.path.insert(0, folder)
-    sys.path.extend(str(folder) for folder in _more_folders if str(folder) not in sys.path)
+    sys.path.extend(str(folder) for folder in project_folders() if str(folder) not in sys.path)
     importlib.invalidate_caches()
 
 

@@ -3,7 +3,6 @@
 import ast
 import os
 import sys
-import warnings
 from collections.abc import Iterable, Iterator
 from functools import cache, cached_property
 from importlib.util import find_spec
@@ -11,10 +10,11 @@ from itertools import count
 from pathlib import Path
 
 from odet.diagnostics.findings import Finding
-from odet.diagnostics.tracebacks import frames_of, logger
+from odet.diagnostics.tracebacks import frames_of
 from odet.diagnostics.user_code import is_installed, is_user_file, place
 from odet.folders import walk
-from odet.project.layout import project_folders
+from odet.project.layout import project_folders, project_scripts
+from odet.project.syntax import parsed, run_on_import
 
 REPLACEMENTS = {
     "apex": "odet.ops.apex",
@@ -41,16 +41,10 @@ _DISTRIBUTIONS = {
 
 
 class Source:
-    """One Python file. If it cannot be parsed, it counts as empty: importing it will say why."""
+    """One Python file."""
 
     def __init__(self, file: Path) -> None:
-        self.file = file
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                self.tree = ast.parse(file.read_bytes())
-        except (SyntaxError, ValueError, OSError) as error:
-            logger.debug("%s cannot be parsed: %r", file, error)
-            self.tree = ast.Module([], [])
+        self.file, self.tree = file, parsed(file)
 
     @cached_property
     def module_name(self) -> str | None:
@@ -65,7 +59,7 @@ class Source:
     def registered_names(self) -> dict[str, int]:
         """The names that importing it puts into registries, each with its line."""
         names: dict[str, int] = {}
-        for node in _run_on_import(self.tree):
+        for node in run_on_import(self.tree):
             if isinstance(node, ast.ClassDef | ast.FunctionDef):
                 for decorator in filter(_is_registration, node.decorator_list):
                     names |= dict.fromkeys(_given_names(decorator) or [node.name], node.lineno)
@@ -100,7 +94,7 @@ class Source:
 
     def imports(self, *, certain: bool) -> Iterator[tuple[list[Path], str, int]]:
         """Each import on loading: the folders that it starts from, its dotted name and its line."""
-        for node in self.tree.body if certain else _run_on_import(self.tree):
+        for node in self.tree.body if certain else run_on_import(self.tree):
             if isinstance(node, ast.Import):
                 yield from ((project_folders(), one.name, node.lineno) for one in node.names)
             elif isinstance(node, ast.ImportFrom):
@@ -124,15 +118,6 @@ def source_of(file: Path) -> Source:
 @cache
 def _source_of(file: Path, modified: int) -> Source:
     return Source(file)
-
-
-def _run_on_import(node: ast.AST) -> Iterator[ast.stmt]:
-    for child in ast.iter_child_nodes(node):
-        if isinstance(child, ast.stmt):
-            yield child
-        is_main = isinstance(child, ast.If) and "__main__" in ast.unparse(child.test)
-        if isinstance(child, ast.If | ast.Try | ast.With | ast.ExceptHandler) and not is_main:
-            yield from _run_on_import(child)
 
 
 def _last_name(node: ast.expr) -> str:
@@ -197,6 +182,15 @@ def _files_of_module(starts: list[Path], name: str) -> list[Path]:
     return []
 
 
+def script_for_mmdetection_3() -> Path | None:
+    """A training script of the project's that uses the runner of MMDetection 3."""
+    for script in project_scripts():
+        names = (name for _, name, _ in source_of(script).imports(certain=True))
+        if any(name.startswith("mmengine.runner") for name in names):
+            return script
+    return None
+
+
 def extension_declared_in(name: str) -> Path | None:
     """The project's `setup.py` that would compile this module."""
     setups = (file for file in python_files() if file.name == "setup.py")
@@ -220,14 +214,29 @@ def missing_packages(error: ModuleNotFoundError, more: Iterable[Path] = ()) -> F
             if is_absolute and not (top in places or _can_be_imported(top) or _is_supplied(top)):
                 places[top] = place(str(source.file), line)
     listing = "".join(f"\n{name}, imported at {where}" for name, where in places.items())
-    command = " ".join(_DISTRIBUTIONS.get(name, name) for name in places)
     return Finding(
         "missing-module",
         "error",
         places[first],
         f"The project needs packages that are not installed:{listing}",
-        f"Run `pip install {command}`, unless the project's README names another source.",
+        f"Run `{install_command(places)}`, unless the project's README names another source.",
     )
+
+
+def absent_optional_packages(source: Source) -> list[str]:
+    """Those that a file imports inside a `try`."""
+    imports = source.imports(certain=False)
+    tried = (
+        name
+        for starts, name, line in imports
+        if starts == project_folders() and source.is_guarded(line)
+    )
+    tops = dict.fromkeys(name.partition(".")[0] for name in tried)
+    return [top for top in tops if not _can_be_imported(top)]
+
+
+def install_command(packages: Iterable[str]) -> str:
+    return f"pip install {' '.join(_DISTRIBUTIONS.get(name, name) for name in packages)}"
 
 
 def _can_be_imported(name: str) -> bool:

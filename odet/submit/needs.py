@@ -12,7 +12,7 @@ from odet.config.sections import Section, flatten
 from odet.config.splits import locations, sources
 from odet.diagnostics.findings import Finding, OdetError, some_of
 from odet.flags import flags_on
-from odet.project.layout import own_copy
+from odet.project.layout import own_copy, project_folders
 from odet.project.stack import running_stack
 from odet.submit.selection import BUCKET_NAMES, Selection
 
@@ -82,7 +82,8 @@ def require_modules(names: Iterable[str], project: Selection) -> None:
     for name in sorted(names):
         file = Path(getattr(sys.modules.get(name), "__file__", None) or os.sep)
         ours = name.partition(".")[0] == "odet"
-        if file.is_relative_to(project.root) and "site-packages" not in file.parts and not ours:
+        is_projects = any(map(file.is_relative_to, (project.root, *project_folders())))
+        if is_projects and "site-packages" not in file.parts and not ours:
             _require_packed(file, project)
 
 

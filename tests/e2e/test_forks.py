@@ -156,6 +156,14 @@ def test_an_installed_old_release_is_used(release, python):
     assert report["stack"]["mmdet"] == {"version": "2.20.0", "path": f"{release('2.20.0')}/mmdet"}
 
 
+def test_a_fork_from_before_its_operators_moved_to_mmcv_is_refused_by_its_age(python):
+    Path("mmdet/ops/nms").mkdir(parents=True)
+    Path("mmdet/ops/nms/nms_wrapper.py").touch()
+    Path("mmdet/__init__.py").write_text("from .version import __version__")
+    variant(RETINANET)
+    assert "older than 2.3" in errors(rehearsed(python)[0])[0]["message"]
+
+
 def test_files_to_copy_over_a_checkout_are_not_passed_over(rehearse):
     Path("mmdet/models").mkdir(parents=True)
     Path("mmdet/models/head.py").touch()

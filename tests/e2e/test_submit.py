@@ -190,6 +190,16 @@ json.dump({"files": files, "arguments": sys.argv[1:]}, open("probe.json", "w"))
     assert service.jobs[0]["cluster"] == '{"worker": {"gpu": 0}}'
 
 
+def test_a_module_in_a_folder_that_the_script_adds_must_be_packed(submit, service, monkeypatch):
+    write("above.py")
+    write("detection/train.py", text="import argparse, sys\nsys.path.append('..')")
+    shutil.copy("tiny.py", "detection")
+    monkeypatch.chdir("detection")
+    config = variant("custom_imports = dict(imports=['above'])")
+    assert "outside the working directory" in submit(config=config, status=1)
+    assert not service.requests
+
+
 def test_the_entry_file_fails_plainly(project, python, tmp_path_factory):
     archive = members(pack(project, (), ["train", "absent.py"]).content)
     entry = unpack(archive, tmp_path_factory.mktemp("worker")) / "odet_job.py"

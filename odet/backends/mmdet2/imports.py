@@ -92,6 +92,8 @@ def _require_series(name: str, version: str) -> None:
 def _import_failure(name: str, folder: Path | None, error: Exception) -> OdetError:
     if getattr(error, "name", None) == "cv2":
         return _without_opencv(error)
+    if getattr(error, "name", None) == "mmdet.version" and (own := own_copy(name)):
+        return _without_version_file(own)
     if isinstance(error, ModuleNotFoundError) and folder:
         files = changed_files(folder) if name == "mmdet" else []
         if finding := missing_packages(error, (one for one in files if one.name == "__init__.py")):
@@ -104,6 +106,15 @@ def _import_failure(name: str, folder: Path | None, error: Exception) -> OdetErr
         where=place_of_crash(error),
         remedy=f"Mend it there. odet never runs another {name} in its place.",
     )
+
+
+def _without_version_file(own: Path) -> OdetError:
+    message = "The project's mmdet has no version.py. In early releases, setup.py writes that file."
+    remedy = "Write it by hand, with `__version__` and `short_version` as in mmdet/VERSION."
+    if (own / "ops" / "nms" / "nms_wrapper.py").is_file():
+        message = "The project's mmdet is older than 2.3, and compiles operators of its own."
+        remedy = "Use the project's own scripts, in the environment that its README describes."
+    return OdetError(message, code="unusable-fork", where=str(own), remedy=remedy)
 
 
 def _wrong_stack(name: str, problem: str) -> OdetError:

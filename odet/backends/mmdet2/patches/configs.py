@@ -19,6 +19,7 @@ from odet.diagnostics.findings import OdetError
 from odet.diagnostics.user_code import place
 from odet.framework import ParsedFile
 from odet.project.notes import add_note
+from odet.project.sources import script_for_mmdetection_3
 
 _stock_read = Config._file2dict
 _being_read: list[Path] = []
@@ -62,7 +63,7 @@ def _read(filename: str, use_predefined_variables: bool = True) -> tuple[dict[st
             f"{type(error).__name__}: {error}",
             code="bad-config",
             where=f"{path}{_line_suffix(error)}",
-            remedy="Correct the config.",
+            remedy=_remedy_for_unreadable(),
         ) from error
     finally:
         _being_read.pop()
@@ -108,3 +109,12 @@ def _line_suffix(error: Exception) -> str:
     # MMCV runs a temporary copy of the file, whose lines are numbered like the original's.
     frames = traceback.extract_tb(error.__traceback__)
     return next((f":{frame.lineno}" for frame in frames if frame.name == "<module>"), "")
+
+
+def _remedy_for_unreadable() -> str:
+    if script := script_for_mmdetection_3():
+        return (
+            f"{place(str(script))} uses MMEngine, so this config may be for MMDetection 3. "
+            "odet runs those of MMDetection 2."
+        )
+    return "Correct the config."
