@@ -25,6 +25,7 @@ from odet.diagnostics.tracebacks import (
 )
 from odet.diagnostics.user_code import place
 from odet.framework import framework
+from odet.project.pinned_versions import advice_on_versions
 from odet.project.sources import missing_packages
 from odet.storage.mount import explained, full_disk_error
 
@@ -233,7 +234,7 @@ def _missing_file(error: BaseException, root: Section) -> Finding | None:
         and file.is_relative_to(folder)
     ]
     if not keys:
-        return _missing_setting_file(match[1], root)
+        return _missing_setting_file(match[1], root) or _missing_beside_data(file, root)
     message = f"The dataset names {file}, which does not exist."
     remedy = f"Restore the file, or correct {keys[0]} or the annotations."
     return Finding("missing-data", "error", str(file), message, remedy)
@@ -245,6 +246,16 @@ def _missing_setting_file(file: str, root: Section) -> Finding | None:
         return None
     remedy = path_remedy()
     return Finding("missing-file", "error", keys[0], f"There is no file {file}.", remedy)
+
+
+def _missing_beside_data(file: Path, root: Section) -> Finding | None:
+    """A dataset's own code may read more below its `data_root` than the config names."""
+    for source in (one for split in ("train", "val", "test") for one in sources(root, split)):
+        if source.get("data_root") and file.is_relative_to(source.get("data_root")):
+            message = f"The dataset's code reads {file}, which is not on this machine."
+            remedy = f"Put the file there, or correct {source.key_of('data_root')}."
+            return Finding("missing-data", "error", str(file), message, remedy)
+    return None
 
 
 def _crash(error: BaseException) -> Finding:
@@ -260,7 +271,8 @@ def _crash(error: BaseException) -> Finding:
         "error",
         place(shown.filename, shown.lineno),
         "\n".join(lines),
-        "A run or a rehearsal stops there with --pdb, and has the whole traceback in its log.",
+        advice_on_versions(error)
+        + "A run or a rehearsal stops there with --pdb, and has the whole traceback in its log.",
     )
     if isinstance(cause, ModuleNotFoundError):
         remedy = f"Install the package that provides {cause.name}."
