@@ -28,6 +28,7 @@ with warnings.catch_warnings(), garbage_collection_paused():
     for _name in _EARLY_PATCHES:
         import_module(f"{__name__}.patches.{_name}").install()
     imports.import_mmcv()
+    import_module(f"{__name__}.patches.extensions").install_compiler_fallback()
     import_module(f"{__name__}.patches.registries").install()
     import_module("odet.ops").install()
     # Before a fork can import the functions that this replaces.

@@ -6,6 +6,7 @@ import pytest
 import torch
 from mmcv.ops.multi_scale_deform_attn import multi_scale_deformable_attn_pytorch
 
+from odet.diagnostics.findings import OdetError
 from odet.ops.apex import amp
 from odet.project.notes import take_notes
 
@@ -55,3 +56,20 @@ def test_amp_accumulates_true_gradients_and_skips_a_step_that_overflowed(monkeyp
     assert (weight.item(), amp.state_dict()["loss_scaler0"]["loss_scale"]) == (-3, 2**15)
     amp.load_state_dict({"loss_scaler0": {"loss_scale": 8.0, "unskipped": 3}})
     assert amp.state_dict() == {"loss_scaler0": {"loss_scale": 8.0, "unskipped": 3}}
+
+
+COMPILES = "from torch.utils.cpp_extension import load\n"
+
+
+def test_kernels_that_cannot_be_compiled_on_import_fail_by_name_when_called():
+    code = f"{COMPILES}wkv = load(name='wkv', sources=['a.cpp', 'a.cu'])\nrun = lambda: wkv.mix(1)"
+    with pytest.raises(OdetError, match=r"wkv\.mix") as caught:
+        as_users_code(code)["run"]()
+    finding = caught.value.finding
+    assert (finding.code, finding.where) == ("missing-extension", "paper.py:3")
+    assert "paper.py:2 cannot compile it" in finding.remedy
+
+
+def test_code_with_a_fallback_for_its_compiler_keeps_it():
+    code = f"{COMPILES}try:\n    wkv = load('wkv', ['a.cu'])\nexcept Exception:\n    wkv = None"
+    assert as_users_code(code)["wkv"] is None
