@@ -1,6 +1,6 @@
 """Choose the data to rehearse on: the real splits, validation alone, or synthetic data."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from odet.config.budgets import budgets_of
 from odet.config.components import component_class, configured_classes, is_frameworks
 from odet.config.sections import Section
 from odet.config.splits import lacks_class_file, list_paths, locations, missing_paths, sources
-from odet.data.synthetic import EXTREME_SCENES, SyntheticSpec
+from odet.data.synthetic import EXTREME_SCENES, Settings, SyntheticSpec, write_plain
 from odet.diagnostics.findings import Finding, OdetError
 from odet.diagnostics.tracebacks import describe, first_cause
 from odet.flags import set_default
@@ -122,21 +122,42 @@ def _write_synthetic_source(
         getattr(cls, "THING_CLASSES", classes)
     )
     layout = {name: source.get(name) for name in _LAYOUT if source.get(name)}
-    order = SyntheticSpec(folder, list(classes), budgets_of(root).images, things, **layout)
+    spec = SyntheticSpec(folder, list(classes), budgets_of(root).images, things, **layout)
     if has_extremes:
-        order = replace(order, count=len(EXTREME_SCENES), scenes=EXTREME_SCENES)
-    source.drop("data_root")
-    source.drop("folder_split")
-    for name, value in SYNTHETIC_WRITERS[base](order).items():
+        spec = replace(spec, count=len(EXTREME_SCENES), scenes=EXTREME_SCENES)
+    source.drop("folder_split")  # `data_root` stays: the dataset may read more below it.
+    has_json_file = str(source.get("ann_file")).lower().endswith(".json")
+    _write_with(SYNTHETIC_WRITERS[base], spec, source)
+    if is_frameworks(cls) or cls.__module__.startswith("odet."):
+        return None
+    return _find_readable_format(source, cls, base, spec, has_json_file=has_json_file)
+
+
+def _write_with(
+    write: Callable[[SyntheticSpec], Settings], spec: SyntheticSpec, source: Section
+) -> None:
+    for name, value in write(spec).items():
         if name not in _ONLY_IF_SET or source.get(name):
             source.set(name, value)
-    # A subclass may read more than its base's format has, which is no fault of the user's.
-    is_known = is_frameworks(cls) or cls.__module__.startswith("odet.")
-    if is_known or not _reading_error(source, pipeline=[]):
+
+
+def _find_readable_format(
+    source: Section, cls: type, base: type, spec: SyntheticSpec, *, has_json_file: bool
+) -> str | None:
+    """A subclass may read another format than its base, which is no fault of the user's."""
+    if not (error := _reading_error(source, pipeline=[])):
         return None
+    if has_json_file and SYNTHETIC_WRITERS[base] is not write_plain:  # Many copy COCO's reader.
+        _write_with(write_plain, spec, source)
+        if not (error := _reading_error(source, pipeline=[])):
+            return None
+        _write_with(SYNTHETIC_WRITERS[base], replace(spec, folder=spec.folder / "base"), source)
     source.set("read_as", base.__name__)
-    if error := _reading_error(source, source.get("pipeline", [])):
-        return f"{cls.__name__} cannot read it ({error})"
+    if as_base := _reading_error(source, source.get("pipeline", [])):
+        return (
+            f"{cls.__name__} cannot read it with its own reader ({error}), "
+            f"nor with that of {base.__name__} ({as_base})"
+        )
     return None
 
 

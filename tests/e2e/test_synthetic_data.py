@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import CLASSES, variant
+from helpers import CLASSES, errors, variant
 from mmdet.core import INSTANCE_OFFSET
 from mmdet.datasets import build_dataset
 
@@ -131,6 +131,41 @@ evaluation = dict(metric="mAP")
     report = rehearse(variant(settings))
     assert (report["verdict"], graver_than_notes(report)) == (verdict, ["missing-data"])
     assert told in str(report)
+
+
+COPIED_READER = """
+from mmdet.datasets import DATASETS, CocoDataset, CustomDataset
+
+@DATASETS.register_module(force=True)
+class Copied(CustomDataset):
+    load_annotations, _parse_ann_info = CocoDataset.load_annotations, CocoDataset._parse_ann_info
+
+    def get_ann_info(self, index, with_crowds=False):
+        return CocoDataset.get_ann_info(self, index)
+
+    def prepare_train_img(self, index, with_crowds=False):
+        self.get_ann_info(index, with_crowds=with_crowds)
+        return super().prepare_train_img(index)
+
+    def __getitem__(self, index):
+        if self.test_mode:
+            return self.prepare_test_img(index)
+        return self.prepare_train_img(index, with_crowds=True)
+
+    def evaluate(self, results, **settings):
+        open(f"{self.data_root}/more.json")
+"""
+
+
+def test_a_copy_of_cocos_reader_gets_its_format_and_keeps_its_data_root(rehearse):
+    Path("copied.py").write_text(COPIED_READER)
+    split = "dict(type='Copied', data_root='away')"
+    settings = f"custom_imports = dict(imports=['copied'])\ndata = dict(train={split}, val={split})"
+    report = rehearse(variant(settings))
+    assert [(one["code"], one["where"]) for one in errors(report)] == [
+        ("missing-data", str(Path("away/more.json")))
+    ]
+    assert "load_annotations" not in " ".join(report["untested"])
 
 
 def test_a_list_of_classes_may_be_away_with_the_data_but_not_alone(rehearse):

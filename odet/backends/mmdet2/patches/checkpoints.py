@@ -30,6 +30,9 @@ _on_absent: ContextVar[Callable[[str, Exception], None] | None] = ContextVar("ab
 load_existing = CheckpointLoader.load_checkpoint
 _stock_load_state_dict = mmcv_checkpoint.load_state_dict
 
+# Many backbones look at a checkpoint's first key for a prefix, so an empty one must have one.
+_NO_WEIGHT = "no_weight"
+
 _HUB_NAME = re.compile(r"hf://(?P<repo>[^/@]+/[^/@]+)(@(?P<revision>[^/]+))?(/(?P<file>.+))?")
 _HUB_DEFAULT_FILES = ("model.safetensors", "pytorch_model.bin")
 
@@ -68,11 +71,12 @@ def _load(filename: str, *args: Any, **kwargs: Any) -> Any:
         if (on_absent := _on_absent.get()) is None or not is_absent:
             raise
         on_absent(filename, error)
-        return {"meta": {}, "state_dict": {}}
+        return {"meta": {}, "state_dict": {_NO_WEIGHT: torch.empty(0)}}
 
 
 def _load_state_dict(module: Any, state_dict: Any, *args: Any, **kwargs: Any) -> None:
-    if state_dict or _on_absent.get() is None:  # Otherwise it would list every key as missing.
+    is_absent = _on_absent.get() is not None and state_dict.keys() <= {_NO_WEIGHT}
+    if not is_absent:  # Otherwise it would list every key as missing.
         _stock_load_state_dict(module, state_dict, *args, **kwargs)
 
 

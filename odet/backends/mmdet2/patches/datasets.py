@@ -119,8 +119,8 @@ class _LimitedRejections:
         self._dataset = dataset
         self._in_a_row = 0
 
-    def __call__(self, index: int) -> Any:
-        sample = type(self._dataset).prepare_train_img(self._dataset, index)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        sample = type(self._dataset).prepare_train_img(self._dataset, *args, **kwargs)
         self._in_a_row = 0 if sample is not None else self._in_a_row + 1
         if self._in_a_row >= _REJECTIONS_IN_A_ROW:
             raise OdetError(
@@ -144,11 +144,11 @@ def keep_few_boxes(dataset: Any, count: int) -> None:
     dataset.get_ann_info = partial(_first_boxes, dataset, count)
 
 
-def _first_boxes(dataset: Any, count: int, index: int) -> dict[str, Any]:
-    annotation = type(dataset).get_ann_info(dataset, index)
+def _first_boxes(dataset: Any, count: int, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    annotation = type(dataset).get_ann_info(dataset, *args, **kwargs)
     total = len(annotation["bboxes"])
-    if len(annotation.get("masks", annotation["bboxes"])) != total:
-        return annotation  # Panoptic segments do not pair with boxes by position.
+    if any(len(annotation[key]) != total for key in ("labels", "masks") if key in annotation):
+        return annotation  # They do not pair with boxes by position, as with panoptic segments.
     return {
         key: value[:count] if _is_per_box(key, value, total) else value
         for key, value in annotation.items()
