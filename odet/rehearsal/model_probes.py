@@ -1,9 +1,11 @@
 """Try the model on the hardest batches, and record the losses and gradients of every real step."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -27,8 +29,9 @@ from odet.config.settings import loader_settings
 from odet.data.built_datasets import Datasets, with_pipelines
 from odet.diagnostics.findings import OdetError, some_of
 from odet.diagnostics.tracebacks import describe
-from odet.diagnostics.user_code import has_user_code
+from odet.diagnostics.user_code import has_user_code, user_parts
 from odet.rehearsal.collector import FindingCollector
+from odet.rehearsal.in_place import is_in_place_fault, locate_in_place_faults
 from odet.seeding import seed_host
 
 Likelihood = Literal["never", "possible", "certain"]
@@ -126,6 +129,25 @@ def _chunks(picks: list[HardImage], size: int) -> list[list[HardImage]]:
     return [(picks * (size + 1))[at : at + size] for at in range(0, len(picks), size)]
 
 
+def _user_code_sees_boxes(model: Any) -> bool:
+    """A backbone or neck sees only images, and has a check of its own for their sizes."""
+    extractors = (part for name, part in model.named_children() if name in ("backbone", "neck"))
+    inside = {id(part) for extractor in extractors for part in user_parts(extractor)}
+    return any(id(part) not in inside for part in user_parts(model))
+
+
+def _costly_parameters(model: Any) -> set[int]:
+    """The ids of a stock backbone's, and of each weight beside which another stays in the pass."""
+    backbone = getattr(model, "backbone", None)
+    is_stock = isinstance(backbone, torch.nn.Module) and not has_user_code(backbone)
+    costly = list(backbone.parameters()) if is_stock else []
+    for module in model.modules():
+        own = [one for one in module.parameters(recurse=False) if one.requires_grad]
+        if any(one.dim() <= 1 for one in own):
+            costly += [one for one in own if one.dim() > 1]
+    return set(map(id, costly))
+
+
 class ModelRecorder(EngineHook):
     """Runs the probes inside the first step, once hooks have given the model all it expects."""
 
@@ -144,13 +166,14 @@ class ModelRecorder(EngineHook):
         self._has_user_code = has_user_code(self._model)
         trainable = (name for name, p in self._model.named_parameters() if p.requires_grad)
         self._record = ModelRecord(trainable_when_built=frozenset(trainable))
+        self._costly_parameters = _costly_parameters(self._model)
         self._recording = ExitStack()
 
     def before_real_step(self, runner: Any) -> None:
         self._recording.close()
         if not self._record.steps:
             self._before_first_step()
-            batches, is_thorough = self._batches, self._has_user_code
+            batches, is_thorough = self._batches, _user_code_sees_boxes(self._model)
             for probe in batches.probes(is_thorough=is_thorough) if batches else ():
                 self._try(probe)
         self._record.steps.append(step := Step(f"step {runner.iter + 1:,}"))
@@ -161,6 +184,8 @@ class ModelRecorder(EngineHook):
 
     def finish(self) -> ModelRecord:
         self._recording.close()
+        if self._record.has_crashed:  # By themselves, those without boxes show idle layers.
+            self._record.probes = [step for step in self._record.probes if step.has_boxes]
         for step in self._record.steps:
             step.is_possible = not self._had_nothing_to_learn(step)
             if self._collector.has_errors and len(step.gradients) < len(set(step.leaves)):
@@ -193,11 +218,28 @@ class ModelRecorder(EngineHook):
         with recorded(self._model, step, tries_each_term=tries_each_term):
             with self._monitors.around_probe(batch):
                 loss = self._model.train_step(batch, self._runner.optimizer)["loss"]
-            loss.backward()
+            if self._record.probes and self._has_user_code and not step.is_recomputed:
+                self._short_backward(loss, step)
+            else:
+                loss.backward()
+
+    def _short_backward(self, loss: torch.Tensor, step: Step) -> None:
+        """Leave out the gradients of weight matrices and of a stock backbone, which cost most.
+
+        One whole pass has tried them. A NaN or a crash on the way still reaches some bias or scale.
+        """
+        names = {id(parameter): name for name, parameter in self._model.named_parameters()}
+        wanted = [leaf for leaf in step.leaves if id(leaf) not in self._costly_parameters]
+        loss.backward(inputs=wanted or None)
+        step.gradients |= Counter(names[id(leaf)] for leaf in step.leaves if id(leaf) in names)
 
     def _report(self, error: Exception, probe: Probe) -> None:
         if probe.likelihood == "certain":
             self._record.has_crashed = True
+            if is_in_place_fault(error) and not self._collector.has_seen(error):
+                batch = self._runner.model.unpack(deepcopy(probe.batch))
+                step = partial(self._model.train_step, batch, self._runner.optimizer)
+                self._collector.add(locate_in_place_faults(lambda: step()["loss"]))
             images = some_of(dict.fromkeys(image_names(probe.batch)))
             self._collector.add_crash(error, f"With {probe.label}: {images}.")
         elif self._record.crash_without_boxes is None and not self._collector.has_seen(error):

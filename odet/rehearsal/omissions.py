@@ -153,7 +153,9 @@ def fit_frozen_norms(model: nn.Module) -> list[RemovableHandle]:
 
 def _fit(norm: _BatchNorm, given: tuple[torch.Tensor, ...]) -> None:
     variance = norm.running_var
-    if variance is not None and not norm.training and given[0].numel() and (variance == 1).all():
+    if variance is None or variance.is_meta or norm.training or not given[0].numel():
+        return
+    if (variance == 1).all():
         variance.data.fill_(given[0].detach().float().square().mean().clamp(min=1))
 
 

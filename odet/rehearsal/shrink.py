@@ -14,13 +14,18 @@ from odet.backends.mmdet2.debug_flags import (
     smaller_batch_size,
 )
 from odet.backends.mmdet2.speed.precision import cpu_has_bf16
+from odet.config.components import user_classes_in
 from odet.config.extras import extras_of, set_extra
-from odet.config.sections import Section
+from odet.config.sections import Section, flatten
 from odet.config.settings import SCORE_THRESHOLDS
 from odet.config.splits import LARGEST_STRIDE, longest_side, scale_sizes, sources
 from odet.distributed.devices import computing_device
 from odet.flags import Debug, environment_restored, flags_on, set_default
 from odet.virtual_gpu.device import is_virtual
+
+_QUERY_COUNTS = ("num_query", "num_queries", "num_proposals")
+_FEW_QUERIES = 20
+_WEIGHTS = ("load_from", "resume_from", "checkpoint", "ckpt", "pretrained")
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,8 @@ def shrink(root: Section, scale: Scale, device: torch.device, users_flags: list[
         local_norms(root)
     if "SMALLER_BATCH_SIZE" in flags_on():
         smaller_batch_size(root, scale.batch_size)
+    if scale.has_few_boxes and Debug.LESS_BBOXES:
+        _shrink_queries(root)
     shrink_images(root, scale.long_side)
     _use_one_worker(root)
     keep_weak_detections(root)
@@ -79,6 +86,31 @@ def shrink_images(root: Section, long_side: int | None) -> None:
     # Some necks and backbones need sides that can be halved as often as the real ones.
     unit = math.gcd(int(side), LARGEST_STRIDE)
     scale_sizes(root, (long_side // unit * unit or long_side) / side, ("train", "val"))
+
+
+def _shrink_queries(root: Section) -> None:
+    """A head's time and memory grow with its queries, however small the images are.
+
+    Only a model with code of the user's takes enough batches for that to matter. All counts are
+    divided by one factor, so that two which disagree still do.
+    """
+    counts = [
+        (part, name)
+        for part in root.walk("model")
+        for name in _QUERY_COUNTS
+        if type(part.get(name)) is int and part.get(name) >= 2 * _FEW_QUERIES
+    ]
+    if counts and user_classes_in(Section(root.get("model"))) and not _loads_a_head(root):
+        factor = min(part.get(name) for part, name in counts) // _FEW_QUERIES
+        for part, name in counts:
+            part.set(name, part.get(name) // factor)
+
+
+def _loads_a_head(root: Section) -> bool:
+    """The number of queries shapes a weight, so such a checkpoint would no longer fit."""
+    named = (key for key, value in flatten(root.values) if value and key.endswith(_WEIGHTS))
+    in_use = (key for key in named if key.startswith("model.") or key.endswith("_from"))
+    return any("backbone" not in key and key != "model.pretrained" for key in in_use)
 
 
 def _use_one_worker(root: Section) -> None:

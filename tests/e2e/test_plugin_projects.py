@@ -1,6 +1,7 @@
 """Projects that add to MMDetection from outside, and have a training script of their own."""
 
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,8 @@ from helpers import errors, read_json, variant
 import odet
 from odet.backends.mmdet2.patches.registries import all_registries
 from odet.config import registrations
+from odet.diagnostics.findings import OdetError
+from odet.project.layout import enter_project
 
 SCRIPT = """
 import argparse
@@ -49,6 +52,7 @@ def _forgets_the_project():
         registry._module_dict = kept | classes
     for name in [name for name in sys.modules if name.startswith(("paper", "apex"))]:
         del sys.modules[name]
+    enter_project(None)
 
 
 def neck(name="PaperNeck", body="pass", file="paper_code.py", top=""):
@@ -88,6 +92,46 @@ def test_the_class_that_the_script_imports_wins_over_the_frameworks(rehearse):
         "paper_code.py:6",
         True,
     )
+
+
+def test_a_class_that_needs_an_absent_package_to_be_registered_says_so():
+    top = "try:\n import absent_one\nexcept ImportError:\n absent_one = None\n"
+    config = neck()
+    inside = textwrap.indent(Path("paper_code.py").read_text(), " ")
+    Path("paper_code.py").write_text(f"{top}if absent_one:{inside}")
+    with pytest.raises(OdetError, match=":9 registers 'PaperNeck' only") as caught:
+        odet.load_config(config)
+    assert "`pip install absent_one`" in caught.value.finding.remedy
+
+
+def test_a_config_for_mmdetection_3_is_not_called_faulty():
+    Path("train.py").write_text("import argparse\nfrom mmengine.runner import Runner")
+    with pytest.raises(OdetError) as caught:
+        odet.load_config(variant("loading = {{_base_.backend_args}}"))
+    assert "MMDetection 3" in caught.value.finding.remedy
+
+
+def test_the_line_that_changes_a_needed_tensor_in_place_is_named(rehearse):
+    body = """def forward(self, maps):
+        levels = [level.relu() for level in super().forward(maps)]
+        levels[0][:, 0] *= 2
+        return levels"""
+    (error,) = errors(rehearse(neck(body=body)))
+    assert (error["where"], "in place" in error["message"]) == ("paper_code.py:8", True)
+
+
+def test_a_hook_may_change_the_loss_of_a_dry_step_in_place(rehearse):
+    Path("paper_code.py").write_text("""
+from mmcv.runner import HOOKS, OptimizerHook
+
+@HOOKS.register_module()
+class PaperHook(OptimizerHook):
+    def after_train_iter(self, runner):
+        runner.outputs["loss"] /= 2
+        super().after_train_iter(runner)
+""")
+    report = rehearse(variant("optimizer_config = dict(type='PaperHook')"))
+    assert (errors(report), "PaperHook" in " ".join(report["untested"])) == ([], False)
 
 
 def test_all_missing_packages_are_named_at_once(rehearse):
@@ -149,7 +193,7 @@ def test_a_stage_that_is_never_reached_is_no_plain_pass(rehearse):
 def test_weights_that_the_rehearsal_goes_without_are_no_fault_of_the_model(rehearse):
     body = """def __init__(self, pretrained, **settings):
         super().__init__(**settings)
-        load_checkpoint(self, "https://example.invalid/teacher.pth")
+        first, *_ = load_checkpoint(self, "https://example.invalid/teacher.pth")["state_dict"]
         load_checkpoint(self, pretrained.strip())"""
     neck(body=body, top="from mmcv.runner import load_checkpoint\n")
     report = rehearse(variant("model = dict(neck=dict(type='PaperNeck', pretrained='absent.pth'))"))
