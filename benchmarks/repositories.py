@@ -8,7 +8,8 @@ The folder has the checkouts, set up as their READMEs say, and a `runs.toml` wit
     path = ["packages/old"]        # Optional folders of more packages, for PYTHONPATH.
     commit = "1a2b3c4"             # Optional for a git checkout.
 
-A rehearsal runs the repository's code. Read it first.
+For comparison, give one table the command "train mmdet::faster_rcnn/...", a folder with the data
+alone, and `baseline = true`. A rehearsal runs the repository's code. Read it first.
 """
 
 import argparse
@@ -51,14 +52,14 @@ def rehearse(name: str, run: dict[str, Any], top: Path, out: Path) -> dict[str, 
         "mmdet": report.get("stack", {}).get("mmdet", {}).get("version", ""),
         "stages passed": sum(stage["status"] == "passed" for stage in report["stages"]),
         "errors": " ".join(errors) if file.exists() else "no report",
-        "seconds": round(seconds),
+        "processor seconds": round(seconds, 1),
         "longest silence": round(silence, 1),
         "GiB": round(memory, 1),
     }
 
 
 def _measured(command: list[str], folder: Path, variables: dict[str, str]) -> tuple[float, ...]:
-    """The seconds, the longest time without output through a pipe, and the peak GiB."""
+    """The processor seconds, the longest time without output through a pipe, and the peak GiB."""
     times = [time.perf_counter()]
     process = subprocess.Popen(
         command, cwd=folder, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
@@ -68,7 +69,7 @@ def _measured(command: list[str], folder: Path, variables: dict[str, str]) -> tu
     usage = os.wait4(process.pid, 0)[2]
     times.append(time.perf_counter())
     silence = max(end - start for start, end in pairwise(times))
-    return times[-1] - times[0], silence, peak_gib(usage)
+    return usage.ru_utime + usage.ru_stime, silence, peak_gib(usage)
 
 
 def _commit(folder: Path) -> str:
@@ -95,8 +96,12 @@ def main() -> None:
                 writer = csv.DictWriter(file, rows[name], lineterminator="\n")
                 writer.writeheader()
                 writer.writerows(rows[key] for key in sorted(rows, key=str.lower))
-    passing = [int(row["seconds"]) for row in rows.values() if not row["errors"]]
-    print(f"{len(passing)} of {len(rows)} pass, in a median of {median(passing or [0])} s.")
+    baselines = [rows.pop(name) for name in list(rows) if runs.get(name, {}).get("baseline")]
+    passing = [float(row["processor seconds"]) for row in rows.values() if not row["errors"]]
+    typical = median(passing or [0])
+    print(f"{len(passing)} of {len(rows)} pass, in a median of {typical:.1f} processor seconds.")
+    for row in baselines:
+        print(f"That is {typical / float(row['processor seconds']):.2f} times {row['repository']}.")
 
 
 if __name__ == "__main__":
