@@ -10,6 +10,7 @@ from pathlib import Path
 from types import FrameType, TracebackType
 from typing import Any
 
+from odet.diagnostics.statements import Statement
 from odet.diagnostics.user_code import is_installed, is_user_file, place
 
 logger = logging.getLogger("odet")
@@ -20,6 +21,11 @@ _WORKER_TRACEBACK = "\nOriginal Traceback (most recent call last):\n"
 _FRAME_TEXT = re.compile(r'^  File "(.+)", line (\d+), in (.+)$', re.MULTILINE)
 
 _VIRTUAL_GPU = str(Path(__file__).parents[1] / "virtual_gpu")
+_CHECKS = str(Path(__file__).parents[1] / "checks")
+_TORCHS_FORWARDERS = (
+    *("__torch_function__", "handle_torch_function", "_get_item", "_set_item"),
+    *("_call_impl", "_wrapped_call_impl"),
+)
 
 IMAGE_NOTE = "While loading the image "
 _NOTED = re.compile(rf"^{IMAGE_NOTE}(.+)$", re.MULTILINE)
@@ -65,7 +71,7 @@ def describe(error: BaseException) -> str:
 def frames_of(error: BaseException) -> list[traceback.FrameSummary]:
     """Every frame that the error passed, outermost first, a loader worker's included."""
     passed = (frame for link in _chain(error) for frame in _frames(link))
-    frames = [frame for frame in passed if not _only_forwards(frame)]
+    frames = [frame for frame in passed if not _only_forwards(frame.filename, frame.name)]
     cause = first_cause(error)
     if isinstance(cause, SyntaxError) and cause.filename:
         frames.append(traceback.FrameSummary(cause.filename, cause.lineno, "<module>"))
@@ -75,10 +81,19 @@ def frames_of(error: BaseException) -> list[traceback.FrameSummary]:
     return frames
 
 
-def _only_forwards(frame: traceback.FrameSummary) -> bool:
-    is_virtual_gpu = frame.filename.startswith(_VIRTUAL_GPU)
-    names = ("__torch_function__", "handle_torch_function", "_get_item", "_set_item")
-    return is_virtual_gpu or frame.name in names
+def statements_of(error: BaseException) -> list[Statement]:
+    """Where each frame stood, outermost first. A loader worker's frames are gone."""
+    passed = (one for link in _chain(error) for one in traceback.walk_tb(link.__traceback__))
+    return [
+        Statement(frame, line)
+        for frame, line in passed
+        if not _only_forwards(frame.f_code.co_filename, frame.f_code.co_name)
+    ]
+
+
+def _only_forwards(file: str, function: str) -> bool:
+    is_a_probe = file.startswith(_CHECKS) and function == "_observed_call"
+    return file.startswith(_VIRTUAL_GPU) or is_a_probe or function in _TORCHS_FORWARDERS
 
 
 def blamed_frame(error: BaseException) -> traceback.FrameSummary:
@@ -97,9 +112,9 @@ def place_of_crash(error: BaseException) -> str:
     return place(frame.filename, frame.lineno)
 
 
-def log_traceback() -> None:
+def log_traceback(title: str = "Crashed.") -> None:
     """Put the error that is being handled in the log file. The terminal gets a finding instead."""
-    logger.critical("Crashed.", exc_info=True, extra={"file_only": True})
+    logger.critical(title, exc_info=True, extra={"file_only": True})
 
 
 def up_to_users_frame(error: BaseException) -> TracebackType | None:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device
+from torch.utils.dlpack import from_dlpack
 
 from odet.virtual_gpu import rules
 from odet.virtual_gpu.placement import (
@@ -63,7 +64,7 @@ def on_host(tensor: Tensor) -> Tensor:
     if not (is_virtual(tensor.device) and tensor.layout == torch.strided):
         return tensor.cpu()
     with torch._C.DisableTorchFunction():
-        return torch.from_dlpack(tensor)  # A new storage, which has no mark.
+        return from_dlpack(tensor)  # A new storage, which has no mark.
 
 
 class VirtualGpu(TorchFunctionMode):

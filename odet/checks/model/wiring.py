@@ -168,10 +168,12 @@ class TargetCalls(Monitor):
             judges: dict[str, _Judge] = {"assign": _judge_assignment, "encode": _judge_encoding}
             for name, judge in ({"forward": _judge_loss} if id(part) in losses else judges).items():
                 if ismethod(method := getattr(part, name, None)):
-                    setattr(part, name, partial(self._call, part, method, judge))
+                    setattr(part, name, partial(self._observed_call, part, method, judge))
                     after_probe.callback(delattr, part, name)
 
-    def _call(self, part: Any, method: Any, judge: _Judge, /, *args: Any, **kwargs: Any) -> Any:
+    def _observed_call(
+        self, part: Any, method: Any, judge: _Judge, /, *args: Any, **kwargs: Any
+    ) -> Any:
         result, name = method(*args, **kwargs), type(part).__name__
         try:
             with torch.no_grad():
