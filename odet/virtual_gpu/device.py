@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device
+from torch.utils.dlpack import from_dlpack
 
 from odet.virtual_gpu import rules
 from odet.virtual_gpu.placement import (
@@ -56,6 +57,14 @@ def active_gpu() -> "VirtualGpu | None":
 
 def is_virtual(device: torch.device) -> bool:
     return device.type == "cuda" and bool(_active)
+
+
+def on_host(tensor: Tensor) -> Tensor:
+    """Like `cpu()`, but a virtual GPU's tensor shares its memory, as one on the CPU would."""
+    if not (is_virtual(tensor.device) and tensor.layout == torch.strided):
+        return tensor.cpu()
+    with torch._C.DisableTorchFunction():
+        return from_dlpack(tensor)  # A new storage, which has no mark.
 
 
 class VirtualGpu(TorchFunctionMode):

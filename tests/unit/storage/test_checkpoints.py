@@ -20,6 +20,7 @@ from odet.storage.checkpoints import (
     portable,
     write_checkpoint,
 )
+from odet.virtual_gpu import virtual_gpu
 
 
 @pytest.fixture
@@ -129,3 +130,11 @@ def test_an_outline_has_the_plain_values_and_is_none_for_a_damaged_file(layer):
     assert Checkpoint.outline(file).meta == {"epoch": 2}
     file.write_bytes(b"PK")
     assert Checkpoint.outline(file) is None
+
+
+def test_saving_from_the_virtual_gpu_takes_no_second_copy():
+    with virtual_gpu():
+        moment = torch.arange(6.0).view(2, 3).T.cuda()
+        saved = portable(moment, "optimizer")
+        assert (saved.is_cpu, moment.is_cuda, saved.data_ptr()) == (True, True, moment.data_ptr())
+        assert saved.tolist() == moment.tolist()
