@@ -9,7 +9,7 @@ from odet.config.differences import setting_text
 from odet.config.sections import Section, is_within
 from odet.diagnostics.statements import Statement, describe_value
 from odet.diagnostics.tracebacks import describe, first_cause, statements_of
-from odet.diagnostics.user_code import is_user_file
+from odet.diagnostics.user_code import is_user_code, is_user_file
 
 _HOLDERS_OF_COMPONENTS = (
     *("model", "data.train", "data.val", "custom_hooks", "log_config"),
@@ -101,19 +101,23 @@ def _innermost_component(statements: list[Statement], root: Section) -> tuple[Se
     """Follow the objects whose methods or constructors were running, from the outermost in."""
     sections = [one for holder in _HOLDERS_OF_COMPONENTS for one in root.walk(holder)]
     current, layer_key, keys_of_layers = None, "", dict[int, str]()
+    called_key = None
     for statement in statements:
         names = statement.frame.f_locals
         if (running := names.get("self", names.get("obj_cls"))) is None:
             continue
         name = running.__name__ if isinstance(running, type) else type(running).__name__
         alike = [one for one in sections if _type_name(one) == name]
+        # What calls a transform for a rehearsal knows which of several alike it is.
+        if statement.package == "odet":
+            called_key = getattr(running, "__dict__", {}).get("config_key", called_key)
         if any(one.key == "model" for one in alike) and "_modules" in vars(running):
             keys_of_layers = {id(one): key for key, one in running.named_modules(prefix="model")}
         layer_key = keys_of_layers.get(id(running), layer_key)
         choices = (
-            [one for one in alike if one.key == keys_of_layers.get(id(running))],
+            [one for one in alike if one.key == keys_of_layers.get(id(running), called_key)],
             [one for one in alike if current and is_within(one.key, current.key)],
-            alike,
+            alike[:1] if is_user_code(running) else alike,
         )
         current = next((choice[0] for choice in choices if len(choice) == 1), current)
     is_inside = current is not None and layer_key.startswith(f"{current.key}.")

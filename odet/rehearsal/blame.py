@@ -9,12 +9,13 @@ from odet.config.sections import is_within
 from odet.diagnostics.bisection import Result, smallest_undoing
 from odet.diagnostics.findings import Finding
 from odet.rehearsal.collector import RecordedCrash
-from odet.rehearsal.relatives import changes_from_relatives, optional_parts, other_priorities
+from odet.rehearsal.relatives import changes_from_relatives, milder_changes, optional_parts
 from odet.rehearsal.shrink import Scale
 from odet.rehearsal.state import Rehearsal
 from odet.rehearsal.trials import Outcome, Step, Trial, steps_to_reproduce
 
 _MOST_CRASHES = 2
+_MOST_MILDER_WORK = 10
 _MOST_CAUSES = 3
 """A longer list says no more than that the config differs from its base."""
 _CODES_WITHOUT_A_CAUSE = ("crash", "non-finite-loss")
@@ -116,8 +117,9 @@ def _causes(trial: Trial, crash: RecordedCrash, search: Search) -> list[Differen
     found = among(_suspects(trial, crash))
     if len(found) != 1 or crash.is_in_users_code:
         return found
-    priorities = other_priorities(search.rehearsal.root, found[0].key)
-    return among([priority] for priority in priorities) or found
+    # Rather than go without a whole hook or step, it may be enough to change one thing in it.
+    milder = milder_changes(search.rehearsal.root, found[0].key)
+    return among([one] for one in milder[: _MOST_MILDER_WORK // trial.work]) or found
 
 
 def _suspects(trial: Trial, crash: RecordedCrash) -> Iterator[list[Difference]]:
@@ -137,8 +139,8 @@ def _nearness(change: Difference, crash: RecordedCrash) -> tuple[bool, int]:
     """Whether the crash mentions it, and then how much of their keys is the same."""
     pairs = zip(change.key.split("."), crash.component.split("."), strict=False)
     shared = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
-    # Hooks work on one runner, so a hook's crash is often another's doing.
-    is_another_hook = crash.is_in_hook and is_within(change.key, "custom_hooks")
+    # Hooks change the run as it goes, and one's crash is often another's doing.
+    is_another_hook = (crash.is_in_hook or crash.is_late) and is_within(change.key, "custom_hooks")
     return is_another_hook or not (change.names - {"type"}).isdisjoint(crash.words), shared
 
 

@@ -60,6 +60,11 @@ class RecordedCrash:
         return self.step is not None and self.stage != "evaluate" and not is_in_step
 
     @property
+    def is_late(self) -> bool:
+        """Whether a step like it has worked before, so that something must have changed."""
+        return bool(self.step) and self.stage != "evaluate"
+
+    @property
     def is_from_a_check(self) -> bool:
         """Whether a check has met it in the built model, as it tried the real image sizes."""
         return self.stage == "train" and self.step is None and self.draws is None

@@ -19,6 +19,7 @@ from odet.rehearsal.relatives import changes_from_relatives, optional_parts
 from odet.rehearsal.shrink import Scale
 from odet.rehearsal.trials import Outcome, Step, Trial
 
+_ABOUT_WEIGHTS = re.compile(r"\b(init_cfg|pretrained|load_from)\b")
 _ABOUT_ANCHORS = re.compile(r"model\..*(anchor|prior|assigner|stride)")
 
 
@@ -107,6 +108,8 @@ def compare_with_relative(search: Search, ours: Measures, scale: Scale) -> Itera
     shared = search.rehearsal
     relatives = changes_from_relatives(shared.root, shared.context.origins)
     nearest = next(filter(None, (read_by(Step.BATCH, one) for one in relatives)), [])
+    # The relative's weights are mostly not here, and random ones are no measure of trained ones.
+    nearest = [one for one in nearest if not _ABOUT_WEIGHTS.search(one.key)]
     methods = [one for one in optional_parts(shared.root) if one.key.startswith("model")]
     groups = list(filter(None, (nearest, methods)))
     changes_anchors = any(_ABOUT_ANCHORS.match(one.key) for group in groups for one in group)

@@ -136,18 +136,31 @@ def _with_method(part: Section, cls: type, name: str, method: Any) -> Edit:
     return Edit((*path_of(part.key), "type"), apply)
 
 
-def other_priorities(root: Section, key: str) -> list[Difference]:
-    """For the hook at `key`, the places in the order of hooks that it could have instead."""
-    hook = next((one for one in root.sections("custom_hooks") if one.key == key), None)
-    if hook is None:
+def milder_changes(root: Section, key: str) -> list[Difference]:
+    """For the hook or the transform at `key`: other priorities, and its settings' defaults."""
+    hooks = root.sections("custom_hooks")
+    part = next((one for one in (*hooks, *root.walk("data")) if one.key == key), None)
+    if part is None:
         return []
-    now, path = hook.get("priority", "NORMAL"), (*path_of(key), "priority")
-    return [
+    path, name = path_of(key), part.get("type")
+    now = part.get("priority", "NORMAL")
+    priorities = [
         Difference(
             key,
-            f"with `priority={other!r}` for {hook.get('type')}, which now runs at {now}",
-            (setting(path, other),),
+            f"with `priority={other!r}` for {name}, which now runs at {now}",
+            (setting((*path, "priority"), other),),
         )
         for other in ("LOW", "HIGH")
-        if other != now
+        if other != now and any(hook.key == key for hook in hooks)
     ]
+    inner = [left_out(one.values, path_of(one.key)) for one in part.sections("transforms")]
+    cls = component_class(part.values, "hook") or component_class(part.values, "transform")
+    parameters = inspect.signature(cls).parameters if cls else {}
+    to_defaults = [
+        change
+        for argument, value in part.values.items()
+        if argument in parameters and parameters[argument].default is not inspect.Parameter.empty
+        if not isinstance(value, Mapping) and not same(value, parameters[argument].default)
+        for change in differences(value, ABSENT, (*path, argument))
+    ]
+    return [*priorities, *to_defaults, *inner]

@@ -59,6 +59,7 @@ from odet.virtual_gpu.device import is_virtual
 from odet.virtual_gpu.placement import GpuError
 
 State = TypeVar("State", Rehearsal, Attempt)
+_EXPLAIN_A_FIRST_STEP = ("bad-normalisation", "miswired", "odd-loss", "pipeline-mismatch/observed")
 _CROWDED = 400
 """From this many boxes on one image, an assigner may need gigabytes."""
 
@@ -349,7 +350,7 @@ def find_causes(rehearsal: Rehearsal) -> Iterator[Finding]:
     search = Search(rehearsal, budgets_of(rehearsal.root).search_work)
     if collector.has_errors:
         explain_crashes(search, attempt.scale)
-    elif not collector.has_found("bad-normalisation", "odd-loss", "pipeline-mismatch/observed"):
+    elif not collector.has_found(*_EXPLAIN_A_FIRST_STEP):
         yield from compare_with_relative(search, attempt.measures, attempt.scale)
     if search.has_run_out:
         collector.not_tested("the rest of the search for a cause (debug_config.search_work)")

@@ -55,7 +55,9 @@ def steps_to_reproduce(crash: RecordedCrash) -> list[Step]:
         return [Step.EVALUATION, Step.SCHEDULE]
     if crash.is_from_a_check:
         return [Step.BATCH]
-    return [Step.HOOKS if crash.is_in_hook else Step.BATCH, Step.SCHEDULE]
+    if crash.is_in_hook:
+        return [Step.HOOKS, Step.SCHEDULE]
+    return [Step.SCHEDULE] if crash.is_late else [Step.BATCH, Step.SCHEDULE]
 
 
 @dataclass

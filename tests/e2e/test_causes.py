@@ -207,3 +207,34 @@ debug_config = dict(image_side=64)
     assert rehearse(variant(STEPS + settings.format(24)))["verdict"] == "pass"
     report = rehearse(variant(STEPS + settings.format(3000)))
     assert "untrained-loss/always-zero" in [one["cause"] for one in report["findings"]]
+
+
+def test_a_hook_that_spoils_a_later_step_is_named(rehearse):
+    freezes = hook(before_train_epoch="model.requires_grad_(runner.epoch < 2)")
+    (crash,) = errors(rehearse(variant(SCRIPTED + STEPS + freezes)))
+    assert crash["message"].startswith("It works without Does (variant.py"), crash["message"]
+
+
+def test_a_size_that_the_neck_cannot_take_is_put_down_to_the_pipeline(rehearse):
+    settings = """
+train[2].update(img_scale=(400, 400), ratio_range=None, keep_ratio=False)
+del train[5]
+model = dict(neck=dict(upsample_cfg=dict(scale_factor=2)))
+"""
+    (crash,) = errors(rehearse(variant(STEPS + settings)))
+    assert crash["cause"] == "crash/image-size"
+    assert crash["where"].endswith("data.train.pipeline.2.img_scale")
+    assert "400x400 pixels, and works on one of 416x416" in crash["message"]
+
+
+def test_a_method_that_nearly_overrides_one_is_named(rehearse):
+    config = with_own_neck("misspelt_neck", "one")
+    source = Path("misspelt_neck.py")
+    source.write_text(source.read_text().replace("def init_weights", "def init_weight"))
+    (found,) = [one for one in rehearse(config)["findings"] if one["code"] == "misnamed-method"]
+    assert (found["where"], found["remedy"]) == ("misspelt_neck.py:6", "Rename it to init_weights.")
+
+
+def test_albumentations_must_be_told_that_boxes_are_corners(rehearse):
+    report = rehearse(variant(f"{STEPS}train.insert(2, {ALBU.replace('pascal_voc', 'coco')})"))
+    assert [one["cause"] for one in errors(report)] == ["box-convention/albumentations"]

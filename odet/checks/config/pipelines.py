@@ -239,8 +239,9 @@ def _compare_aspect_ratios(training: Pipeline, evaluation: Pipeline) -> Iterator
 
 def _compare_scales(training: Pipeline, evaluation: Pipeline) -> Iterator[Finding]:
     resizes = training.with_role("resize")
-    # After a crop, or a resize by the user's own step, the scale says little of an object's size.
-    crops = [training.steps.index(step) for step in training.with_role("crop")]
+    # After a crop, a mosaic or the user's own resize, the scale says little of an object's size.
+    mosaics = [step for step in training.steps if step.get("img_scale") and step not in resizes]
+    crops = sorted(map(training.steps.index, (*training.with_role("crop"), *mosaics)))
     if not resizes or (crops and crops[0] < training.steps.index(resizes[0])):
         return
     if any(_may_resize(step) for step in training.steps + evaluation.steps if not is_stock(step)):
@@ -309,3 +310,25 @@ def _resizes_to(evaluation: Pipeline, divisor: float) -> bool:
 
 def _are_multiples(sizes: Any, divisor: float) -> bool:
     return all(side % divisor == 0 for side in numbers_in(sizes))
+
+
+@register_check(
+    stage="config",
+    codes={
+        "box-convention/albumentations": Code(
+            "`Albu` is told that boxes have another format than the pipeline's, which is corners.",
+            example="`format='coco'` in `bbox_params`, because the annotations are COCO's.",
+            fix="Write `format='pascal_voc'`, whatever format the annotations have.",
+        )
+    },
+)
+def check_albumentations_get_corners(context: Context) -> Iterator[Finding]:
+    for pipeline in pipelines(context.config, "train"):
+        for step in pipeline.with_role("albumentations"):
+            settings = step.child("bbox_params")
+            is_own = pipeline.custom_types != {str(step.get("type"))}  # It may convert them.
+            if (given := settings.get("format", "pascal_voc")) != "pascal_voc" and not is_own:
+                message = f"It is {given!r}, but in a pipeline boxes are always two corners."
+                remedy = "Write format='pascal_voc'."
+                code = "box-convention/albumentations"
+                yield Finding(code, "error", settings.key_of("format"), message, remedy)

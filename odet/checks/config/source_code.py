@@ -7,17 +7,19 @@ from collections.abc import Iterator
 from textwrap import dedent
 
 from odet.checks.context import Context
-from odet.config.components import user_classes_in
+from odet.config.components import is_frameworks, role_class, user_classes_in
 from odet.config.sections import Section
-from odet.diagnostics.findings import Finding
+from odet.diagnostics.findings import Finding, near_names
 from odet.diagnostics.registry import Code, register_check
-from odet.diagnostics.user_code import place
+from odet.diagnostics.user_code import place, user_classes_of
 
 _COLLECTIVE = re.compile(
     r"(^|\.)(all_reduce\w*|all_gather\w*|allreduce_\w+|barrier|reduce_mean|sync_random_seed"
     r"|broadcast_object_list|gather_object|dist\w*\.(broadcast|reduce|gather|scatter))$"
 )
 _RANK_TEST = re.compile(r"\b((local_|get_)?rank(\(\))? (==|!=|>) 0|is_main\w*|is_master)\b")
+
+_NEARLY_THE_SAME = 0.92
 
 # No list, set, logger or plot has a method of these names.
 _COPYING_METHODS = {
@@ -139,6 +141,40 @@ def _copies(call: ast.Call) -> bool:
 
 def _method(node: ast.expr) -> str:
     return getattr(node.func, "attr", "") if isinstance(node, ast.Call) else ""
+
+
+@register_check(
+    stage="config",
+    codes={
+        "misnamed-method": Code(
+            "A method of your class is spelt almost like one that it inherits, and nothing calls "
+            "it.",
+            example="`load_annotation` in a dataset, or `init_weight` in a head.",
+            fix="Give it the inherited method's exact name.",
+        )
+    },
+    rehearsal_only=True,
+)
+def check_methods_override(context: Context) -> Iterator[Finding]:
+    classes = user_classes_in(context.config)
+    trees = [tree for _, _, tree in _user_sources(context.config)]
+    used = {getattr(node, "attr", None) for tree in trees for node in ast.walk(tree)}
+    # A hook's methods have their own check, which knows the stages.
+    for cls in (one for one in classes if not issubclass(one, role_class("hook"))):
+        own = {name for base in user_classes_of(cls) for name in vars(base)}
+        stock = (base for base in cls.__mro__ if is_frameworks(base))
+        inherited = {name for base in stock for name, one in vars(base).items() if callable(one)}
+        for name, method in vars(cls).items():
+            is_idle = inspect.isfunction(method) and name not in inherited and name not in used
+            if is_idle and (near := near_names(name, inherited - own, _NEARLY_THE_SAME)):
+                code = inspect.unwrap(method).__code__
+                yield Finding(
+                    "misnamed-method",
+                    "warning",
+                    place(code.co_filename, code.co_firstlineno),
+                    f"{cls.__name__}.{name} overrides nothing, so the inherited {near[0]} runs.",
+                    f"Rename it to {near[0]}.",
+                )
 
 
 def _user_sources(root: Section) -> Iterator[tuple[str, str, ast.AST]]:

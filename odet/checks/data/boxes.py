@@ -49,6 +49,11 @@ _INVERTED = FaultType(
     "Boxes with a negative width or height",
     "Put the top left corner first.",
 )
+_SIZES_AS_CORNERS = replace(
+    _INVERTED,
+    remedy="So many are inverted where a width and a height are read as the bottom right corner. "
+    "Add the top left corner to them, in the file or in your dataset's class.",
+)
 _EMPTY = FaultType(
     "empty-box",
     "warning",
@@ -127,7 +132,9 @@ def check_box_sizes(context: Context) -> Iterator[Finding]:
         if (empty & split.reaches_model_empty).any():
             if_empty = _EMPTY_IN_TRAINING
         yield from split.box_findings(_NOT_FINITE, split.has_used_class & ~_is_finite(split))
-        for fault, rows in ((_FRACTIONS, fractions), (_INVERTED, inverted), (if_empty, empty)):
+        are_sizes = inverted.sum() > max(valid.sum() / 4, _LEAST_EVIDENCE)
+        if_inverted = _SIZES_AS_CORNERS if are_sizes else _INVERTED
+        for fault, rows in ((_FRACTIONS, fractions), (if_inverted, inverted), (if_empty, empty)):
             is_most = rows.sum() > max(valid.sum() / 2, _LEAST_EVIDENCE)
             yield from split.box_findings(fault.at("error") if is_most else fault, rows)
 

@@ -10,10 +10,11 @@ import torch
 from torch import nn
 
 from odet.checks.context import Context
+from odet.config.components import has_role
 from odet.config.sections import flatten
-from odet.config.splits import STRIDE
+from odet.config.splits import LARGEST_STRIDE, STRIDE, transforms
 from odet.diagnostics.findings import Finding
-from odet.diagnostics.registry import register_check
+from odet.diagnostics.registry import Code, register_check
 from odet.diagnostics.tracebacks import describe
 from odet.diagnostics.user_code import has_user_code, is_user_code
 
@@ -21,11 +22,23 @@ Shape = tuple[int, ...]
 """Channels, height and width."""
 
 _SHAPES_FEATURES = re.compile(r"model\.(backbone|neck)\.|data\..*pipeline")
+_STRIDES = (STRIDE, 2 * STRIDE, LARGEST_STRIDE)
 _MOST_SCREENED = 12
 _MOST_CONFIRMED = 2
 
 
-@register_check(stage="train", codes={})  # What it finds is a `crash`.
+@register_check(
+    stage="train",
+    codes={
+        "crash/image-size": Code(
+            "The backbone or the neck crashes on a size that a pipeline gives, and works once that "
+            "is rounded up to a multiple of its stride.",
+            example="YOLOX with `img_scale=(400, 400)`.",
+            fix="Choose a size that is a multiple of the stride, or set `size_divisor` in `Pad`.",
+            is_fatal=True,
+        )
+    },
+)
 def check_real_image_sizes(context: Context) -> tuple[Finding, ...]:
     """Sizes are screened on the meta device, which computes nothing. Failures are confirmed."""
     model, known = context.model, context.training.model.image_shape
@@ -50,9 +63,34 @@ def check_real_image_sizes(context: Context) -> tuple[Finding, ...]:
         return ()
     failing = (one for one in _extremes_first(context.pipelines.shapes) if _fails(on_meta, one))
     for shape in islice(failing, _MOST_CONFIRMED):
+        strides = (one for one in _STRIDES if not _fails(on_meta, _rounded_up(shape, one)))
+        if (stride := next(strides, None)) and _fails(model, shape):
+            return (_unfit_size(context, shape, stride),)
         with context.running_experiment(f"With an image of {shape[2]}x{shape[1]} pixels."):
             _extract_features(model, shape)
     return ()
+
+
+def _rounded_up(shape: Shape, stride: int) -> Shape:
+    return shape[0], *(-(-side // stride) * stride for side in shape[1:])
+
+
+def _unfit_size(context: Context, shape: Shape, stride: int) -> Finding:
+    split = "train" if shape in context.pipelines.train.shapes else "val"
+    steps = transforms(context.config, split)
+    scales = [step.key_of("img_scale") for step in steps if step.get("img_scale")]
+    pads = [step.key for step in steps if has_role(step.values, "pad")]
+    (_, height, width), (_, rows, columns) = shape, _rounded_up(shape, stride)
+    padding = f"{pads[-1]} does not pad them enough" if pads else "no Pad follows"
+    return Finding(
+        "crash/image-size",
+        "error",
+        scales[-1] if scales else f"data.{split}",
+        f"The backbone or the neck crashes on an image of {width}x{height} pixels, and works on "
+        f"one "
+        f"of {columns}x{rows}.\ndata.{split} gives such images, and {padding}.",
+        f"Make `img_scale` a multiple of {stride}, or use Pad with size_divisor={stride}.",
+    )
 
 
 @torch.no_grad()
@@ -72,10 +110,10 @@ def _extract_features(model: Any, shape: Shape) -> None:
             module.fp16_enabled = True
 
 
-def _fails(on_meta: nn.Module, shape: Shape) -> bool:
+def _fails(model: nn.Module, shape: Shape) -> bool:
     try:
-        _extract_features(on_meta, shape)
-    except Exception:  # The real model is tried next, and its crash is the one that is reported.
+        _extract_features(model, shape)
+    except Exception:  # The caller reports a crash that the real model has.
         return True
     return False
 

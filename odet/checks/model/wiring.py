@@ -201,7 +201,7 @@ class TargetCalls(Monitor):
             fix="Make `decode(priors, encode(priors, boxes))` give the boxes back.",
         ),
         "miswired/loss-weight": Code(
-            "Your loss ignores its `weight` argument, so it trains on anchors that have no target.",
+            "Your loss counts anchors whose `weight` is 0, which have no target.",
             example="`return F.l1_loss(pred, target)`",
             fix="Multiply each element by `weight`.",
         ),
@@ -255,15 +255,28 @@ def _judge_encoding(coder: Any, encoded: Any, call: BoundArguments) -> _Fault | 
 def _judge_loss(loss: Any, value: Any, call: BoundArguments) -> _Fault | None:
     given = dict(zip(call.signature.parameters, call.args, strict=False)) | call.kwargs
 
-    def ignores(name: str, factor: int) -> bool:
+    def loss_with(**changes: Any) -> Any:
         unwrapped = deepcopy(loss, {id(loss.forward): None})  # A copy, since it may keep state.
-        changed = given | {name: given[name] * factor}
-        return bool(type(loss).forward(unwrapped, **changed) == value != 0)
+        return type(loss).forward(unwrapped, **given | changes)
 
-    weight = given.get("weight")
-    if torch.is_tensor(weight) and not weight.all() and ignores("weight", 0):
-        fault = "ignores `weight`, and so trains on anchors that have no target"
-        return _Fault("miswired/loss-weight", fault, "Multiply each element by it.")
+    def ignores(name: str, factor: int) -> bool:
+        return bool(loss_with(**{name: given[name] * factor}) == value != 0)
+
+    (name, predicted), weight = next(iter(given.items())), given.get("weight")
+    if (
+        torch.is_tensor(weight)
+        and weight.ndim
+        and len(weight) == len(predicted)
+        and not weight.all()
+    ):
+        moved = predicted.clone()
+        moved[~weight.reshape(len(weight), -1).bool().any(dim=1)] += 1
+        # The last call shows that it is not random, and keeps no state that would move it.
+        other, first, second = (loss_with(**{name: one}) for one in (moved, predicted, predicted))
+        if torch.equal(first, second) and not torch.allclose(other, first, rtol=1e-3, atol=0):
+            fault = "changes with predictions whose `weight` is 0, so it trains on those too"
+            remedy = "Multiply each element by `weight`, before any sum or mean."
+            return _Fault("miswired/loss-weight", fault, remedy)
     # A loss that divides by a count of its own is as large as any other, and is sound.
     if given.get("avg_factor") and value < _FAINT_LOSS and ignores("avg_factor", 2):
         fault = f"ignores `avg_factor`, and is only {float(value):.1g}"

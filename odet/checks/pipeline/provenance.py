@@ -13,12 +13,12 @@ from odet.checks.pipeline.samples import SampleView
 from odet.diagnostics.findings import some_of
 from odet.diagnostics.statements import Operand, describe_value
 from odet.diagnostics.tracebacks import first_cause, statements_of
+from odet.diagnostics.user_code import is_user_file
 from odet.framework import framework
 from odet.virtual_gpu.placement import tensors_in
 
 _MOST_VALUES_READ = 50_000
 _MOST_KEYS_NAMED = 3
-_STATEMENTS_SEARCHED = 3
 
 
 @dataclass(frozen=True)
@@ -132,11 +132,13 @@ def _missing_key(error: BaseException, sample: dict[str, Any]) -> str | None:
 
 
 def _failing_keys(error: BaseException, keys_of: Callable[[Operand], Iterable[str]]) -> list[str]:
-    """The keys behind the operands of the innermost statement that has any."""
-    for statement in reversed(statements_of(error)[-_STATEMENTS_SEARCHED:]):
+    """The keys behind the operands of the failing statement, or of the libraries' below it."""
+    for statement in reversed(statements_of(error)):
         keys = dict.fromkeys(key for operand in statement.operands() for key in keys_of(operand))
         if keys:
             return list(keys) if len(keys) <= _MOST_KEYS_NAMED else []
+        if statement.package == "mmdet" or is_user_file(statement.frame.f_code.co_filename):
+            break
     return []
 
 

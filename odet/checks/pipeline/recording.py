@@ -163,6 +163,7 @@ class _RecordedTransform:
     def __init__(self, transform: Any, record: TransformRecord, recorder: Recorder) -> None:
         self._transform, self._record, self._recorder = transform, record, recorder
         self._is_users = is_user_code(transform)
+        self.config_key = record.key
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self)["_transform"], name)
