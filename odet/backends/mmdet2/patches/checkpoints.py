@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlparse
 
 import mmcv
 import numpy as np
@@ -21,6 +20,7 @@ from torchvision import models
 
 from odet.diagnostics.findings import OdetError, path_remedy
 from odet.storage.checkpoints import require_intact
+from odet.storage.downloads import cache_file, download
 from odet.storage.files import can_delete_open_files
 
 _trusted = ContextVar("trusted", default=False)
@@ -155,17 +155,10 @@ def _numpy_types() -> list[Any]:
 
 
 def _load_url(url: str, model_dir: str | None = None, map_location: Any = None) -> Any:
-    folder = Path(model_dir) if model_dir else Path(torch.hub.get_dir(), "checkpoints")
-    path = folder / Path(urlparse(url).path).name
-    if not path.is_file():
-        if not _downloads.get():
-            raise NotDownloadedError(url)
-        folder.mkdir(parents=True, exist_ok=True)
-        try:
-            torch.hub.download_url_to_file(url, str(path))
-        except OSError as error:
-            raise _download_failure(url, error) from error
-    return load_from_local(path, map_location)
+    folder = Path(model_dir) if model_dir else None
+    if not (_downloads.get() or cache_file(url, folder).is_file()):
+        raise NotDownloadedError(url)
+    return load_from_local(download(url, folder), map_location)
 
 
 def load_from_hub(filename: str, map_location: Any = None) -> Any:

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from mmcv.runner import CheckpointLoader
+from weights_server import serving
 
 from odet import OdetError
 from odet.backends.mmdet2.patches.checkpoints import load_from_local, loading_policy
@@ -39,16 +40,11 @@ def test_sound_and_trusted_files_load():
         assert load_from_local("foreign.pth")["weight"] == Fraction(1, 2)
 
 
-def test_a_failed_download_is_reported_and_can_be_repeated(monkeypatch):
-    def refuse(url, file):
-        raise OSError("no network")
-
-    url = "https://weights.invalid/sound.pth"  # The download itself is replaced in both cases.
-    monkeypatch.setattr(torch.hub, "download_url_to_file", refuse)
-    with pytest.raises(OdetError, match="no network") as caught:
-        CheckpointLoader.load_checkpoint(url)
-    assert caught.value.finding.cause == "download-failed"
-    monkeypatch.setattr(
-        torch.hub, "download_url_to_file", lambda url, file: Path("sound.pth").rename(file)
-    )
-    assert CheckpointLoader.load_checkpoint(url)["weight"] == 1
+def test_a_download_that_broke_off_is_reported_and_can_be_repeated():
+    with serving(Path("sound.pth").read_bytes()) as server:
+        server.bytes_sent = 100
+        with pytest.raises(OdetError, match="closed after 100 of") as caught:
+            CheckpointLoader.load_checkpoint(server.url("repeated.pth"))
+        assert caught.value.finding.cause == "download-failed"
+        server.bytes_sent = None
+        assert CheckpointLoader.load_checkpoint(server.url("repeated.pth"))["weight"] == 1
