@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import cv2
-import numpy as np
 
 import odet
 from odet.cli import main as odet_main
@@ -52,7 +51,12 @@ def compare(run: Path, scratch: Path) -> str:
 
     from odet.backends.mmdet2.datasets import build_evaluation_split, images_of
     from odet.backends.mmdet2.evaluation import evaluation_options
-    from odet.backends.mmdet2.inference import Predictor, build_trained_model, inference_source
+    from odet.backends.mmdet2.inference import (
+        Predictor,
+        as_result,
+        build_trained_model,
+        inference_source,
+    )
     from odet.backends.mmdet2.onnx.preprocessing import Preprocessing
     from odet.config.sections import Section
     from odet.inference.onnx_parity import OnnxModel, Parity
@@ -68,20 +72,15 @@ def compare(run: Path, scratch: Path) -> str:
     dataset, parity, pairs = build_evaluation_split(cfg, "val"), Parity(), []
     files = [file for file, _ in images_of(dataset)]
     for image, expected in Predictor(root, model).run(files, 1, print):
-        pixels: Any = cv2.imread(str(image.file))
-        parity.add(expected, actual := exported.detect(pixels), pixels.shape)
-        pairs.append([_as_result(one, len(dataset.CLASSES)) for one in (expected, actual)])
+        pixels: Any = cv2.imread(str(image.source))
+        parity.add(expected, actual := exported.detect([pixels])[0], pixels.shape)
+        pairs.append([as_result(one, len(dataset.CLASSES)) for one in (expected, actual)])
     metric = "mAP" if evaluation_options(cfg.evaluation).get("metric") == "mAP" else "bbox"
     key = "mAP" if metric == "mAP" else "bbox_mAP"
     values = [
         dataset.evaluate([*side], metric, "silent").get(key) for side in zip(*pairs, strict=True)
     ]
     return f"{run.name}: {parity}, {key} {values[0]} in torch and {values[1]} in onnxruntime"
-
-
-def _as_result(found: Any, classes: int) -> list[np.ndarray]:
-    rows = np.column_stack([found.boxes, found.scores])
-    return [rows[found.labels == label] for label in range(classes)]
 
 
 def main() -> None:

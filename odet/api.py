@@ -4,18 +4,34 @@ import os
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from odet.config.extras import ExportFormat
 from odet.config.sections import Section
+from odet.dataset_tools.requests import Conversion, ConvertOptions
+from odet.diagnostics.findings import UsageError
+from odet.evaluation import start_test
+from odet.evaluation.request import Evaluation, EvaluationRequest
 from odet.flags import flags_on
 from odet.framework import Config, setup
-from odet.inference.commands import start_prediction
-from odet.inference.requests import DEFAULT_BATCH_SIZE, PredictionRequest, Predictions
+from odet.inference.commands import start_export, start_prediction
+from odet.inference.requests import (
+    DEFAULT_BATCH_SIZE,
+    DetectionSettings,
+    ExportRequest,
+    PredictionRequest,
+    Predictions,
+    TileSize,
+)
+from odet.inference.trained import run_folder_named
 from odet.rehearsal import run_rehearsal
 from odet.rehearsal.report import Report
-from odet.runtime.loading import ConfigSource, load
+from odet.runtime.loading import ConfigSource, load, run_environment
 from odet.runtime.options import Options
 from odet.training import start_training
+
+if TYPE_CHECKING:
+    from odet.reporting.check_page import CheckResult
 
 AnyPath = str | os.PathLike[str]
 
@@ -109,6 +125,7 @@ def predict(
     weights: AnyPath | None = None,
     out: AnyPath | None = None,
     threshold: float | None = None,
+    tile: TileSize | None = None,
     batch_size: int = DEFAULT_BATCH_SIZE,
     draw: bool = True,
     ids_from: AnyPath | None = None,
@@ -116,22 +133,121 @@ def predict(
     trust_checkpoint: bool = False,
     pictures: AnyPath | Sequence[AnyPath] = (),
 ) -> Predictions:
-    """Detect objects in images or folders, and write them as COCO JSON and drawn images.
+    """Detect objects in images, videos or folders, write them as COCO JSON, and draw them.
 
-    `run` is a run folder, or a config with `weights`. An unreadable image is listed in what is
+    `run` names a trained model, as for a `Detector`. An unreadable file is listed in what is
     returned, not raised. `pictures` is the earlier name of `images`.
     """
     if images and pictures:
         raise TypeError("`pictures` is the earlier name of `images`. Give only one of the two.")
-    images = images or pictures
-    places = [images] if isinstance(images, str | os.PathLike) else images
     request = PredictionRequest(
-        images=list(map(Path, places)),
-        out=Path(out) if out else None,
-        threshold=threshold,
-        batch_size=batch_size,
+        images=_paths(images or pictures),
+        out=_path(out),
+        settings=DetectionSettings(threshold=threshold, tile=tile, batch_size=batch_size),
         draw=draw,
-        ids_from=Path(ids_from) if ids_from else None,
+        ids_from=_path(ids_from),
     )
     options = Options(device=device, trust_checkpoint=trust_checkpoint)
-    return start_prediction(run, os.fspath(weights) if weights else None, request, options)
+    return start_prediction(run, weights, request, options)
+
+
+def test(
+    run: ConfigSource,
+    *,
+    weights: AnyPath | None = None,
+    split: str = "test",
+    metrics: str | Sequence[str] = (),
+    tile: TileSize | None = None,
+    work_dir: AnyPath | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    device: str | None = None,
+    trust_checkpoint: bool = False,
+) -> Evaluation:
+    """Evaluate a trained model on a split. `work_dir` gets the metrics and the page of errors."""
+    request = EvaluationRequest(
+        split=split,
+        settings=DetectionSettings(tile=tile),
+        metrics=[metrics] if isinstance(metrics, str) else list(metrics),
+    )
+    options = Options(
+        overrides=overrides or {},
+        work_dir=work_dir,
+        device=device,
+        trust_checkpoint=trust_checkpoint,
+    )
+    return start_test(run, weights, request, options)
+
+
+def export(
+    run: ConfigSource,
+    *,
+    weights: AnyPath | None = None,
+    format: ExportFormat = "onnx",
+    out: AnyPath | None = None,
+    batch_size: int | None = None,
+    images: AnyPath | Sequence[AnyPath] = (),
+    overrides: Mapping[str, Any] | None = None,
+    trust_checkpoint: bool = False,
+) -> Path:
+    """Write a trained model as ONNX or as weights, and return that file."""
+    request = ExportRequest(
+        file_format=format, out=_path(out), images=_paths(images), batch_size=batch_size
+    )
+    options = Options(overrides=overrides or {}, trust_checkpoint=trust_checkpoint)
+    return start_export(run, weights, request, options)
+
+
+def check(
+    source: AnyPath,
+    *,
+    images: AnyPath | None = None,
+    out: AnyPath | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    strict: bool = False,
+) -> "CheckResult":
+    """Check the annotations and images of a folder or a config. A fault is a finding."""
+    from odet.dataset_tools.check import check_data
+
+    return check_data(os.fspath(source), _path(images), overrides or {}, _path(out), strict=strict)
+
+
+def convert(
+    source: AnyPath,
+    out: AnyPath,
+    *,
+    format: str = "coco",
+    split: Mapping[str, float] | None = None,
+    seed: int | None = None,
+    images: AnyPath | None = None,
+    link: bool = False,
+    skip_errors: bool = False,
+) -> Conversion:
+    """Write a folder of annotations to a new one as COCO, YOLO or VOC, and split it if asked."""
+    from odet.dataset_tools.convert import convert as convert_folder
+
+    options = ConvertOptions(
+        file_format=format, split=split or {}, seed=seed, links=link, skips_errors=skip_errors
+    )
+    return convert_folder(Path(source).expanduser(), _path(images), Path(out).expanduser(), options)
+
+
+def report(runs: AnyPath | Sequence[AnyPath], *, out: AnyPath | None = None) -> Path:
+    """Write the page on one run, or one that compares several, and return its file."""
+    from odet.reporting.run_page import write_report
+
+    if not (paths := _paths(runs)):
+        raise UsageError("No run is given.", where="runs", remedy="Name run folders or logs.")
+    if out and Path(out).suffix.lower() not in (".html", ".htm"):
+        remedy = "Give a file name that ends in .html."
+        raise UsageError("The report is an HTML page.", where=str(out), remedy=remedy)
+    with run_environment():
+        return write_report([run_folder_named(path) or path for path in paths], _path(out))
+
+
+def _path(name: AnyPath | None) -> Path | None:
+    return Path(name).expanduser() if name else None
+
+
+def _paths(names: AnyPath | Sequence[AnyPath]) -> list[Path]:
+    listed = [names] if isinstance(names, str | os.PathLike) else names
+    return [Path(name).expanduser() for name in listed if name]

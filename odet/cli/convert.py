@@ -1,12 +1,11 @@
 """`odet convert`"""
 
 import argparse
-import math
 
 from odet.cli import shared
-from odet.diagnostics.findings import UsageError
+from odet.dataset_tools.requests import FORMATS, ConvertOptions, bad_share
 
-SUMMARY = "Convert annotations to COCO in a new folder, and split them if asked."
+SUMMARY = "Convert annotations to COCO, YOLO or VOC in a new folder, and split them if asked."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,6 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "source", type=shared.path, help="a folder of annotations, a COCO file or a data.yaml"
     )
     parser.add_argument("out", type=shared.path, help="a new or empty folder")
+    parser.add_argument("--format", choices=FORMATS, default="coco", help="default: coco")
     shared.add_images_argument(parser)
     shared.add_assignments(
         parser,
@@ -30,39 +30,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.seed is not None and not args.shares:
-        raise UsageError(
-            "The seed is only used to split the images.",
-            where="--seed",
-            remedy="Add --split, or leave it out.",
-        )
-    shares = _shares(args.shares)
-    from odet.dataset_tools.convert import ConvertOptions, convert  # Slow to import.
+    options = ConvertOptions(
+        file_format=args.format,
+        split=_shares(args.shares),
+        seed=args.seed,
+        links=args.link,
+        skips_errors=args.skip_errors,
+    )
+    from odet.dataset_tools.convert import convert  # Slow to import.
 
-    options = ConvertOptions(shares, args.seed or 0, links=args.link, skips_errors=args.skip_errors)
     convert(args.source, args.images, args.out, options)
     return 0
 
 
 def _shares(assignments: list[str]) -> dict[str, float]:
-    """The share of each split, as a fraction. The user may give fractions or percentages."""
-    remedy = "Give each split once, with shares that add up to 1 or 100: train=0.8 val=0.2."
     shares: dict[str, float] = {}
     for assignment in assignments:
         name, _, text = assignment.partition("=")
+        if name in shares:
+            raise bad_share(assignment)
         try:
-            share = float(text.removesuffix("%"))
+            shares[name] = float(text.removesuffix("%"))
         except ValueError:
-            share = math.nan
-        is_new = name.lower() not in map(str.lower, shares)
-        if not (name.replace("-", "_").isidentifier() and is_new and share > 0):
-            raise UsageError(
-                f"{assignment} is not a name with a share above 0, or it repeats a name.",
-                where="--split",
-                remedy=remedy,
-            )
-        shares[name] = share
-    total = sum(shares.values())
-    if shares and not any(math.isclose(total, whole, rel_tol=0.011) for whole in (1, 100)):
-        raise UsageError(f"The shares add up to {total:g}.", where="--split", remedy=remedy)
-    return {name: share / total for name, share in shares.items()}
+            raise bad_share(assignment) from None
+    return shares

@@ -6,8 +6,8 @@ from typing import get_args
 from odet.cli import shared
 from odet.config.extras import ExportFormat
 from odet.config.load import parse_assignments
-from odet.diagnostics.findings import UsageError
 from odet.inference.commands import start_export
+from odet.inference.requests import ExportRequest
 from odet.runtime.options import Options
 
 SUMMARY = "Write a trained model as ONNX, or only its weights."
@@ -23,6 +23,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--out", type=shared.path, metavar="FOLDER", help="default: export, in the run folder"
     )
     parser.add_argument(
+        "--batch-size",
+        type=shared.positive,
+        metavar="N",
+        help="write an ONNX graph that takes N images at once",
+    )
+    parser.add_argument(
         "--images",
         "--pictures",  # The earlier name.
         type=shared.path,
@@ -33,13 +39,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.images and args.format != "onnx":
-        message = "Only an ONNX export is checked on images."
-        raise UsageError(message, where="--images", remedy="Leave the flag out.")
+    request = ExportRequest(
+        file_format=args.format, out=args.out, images=args.images, batch_size=args.batch_size
+    )
     options = Options(
         overrides=parse_assignments(args.assignments),
         trust_checkpoint=args.trust_checkpoint,
         pdb=args.pdb,
     )
-    start_export(args.config, shared.weights(args), args.format, args.out, args.images, options)
+    start_export(args.config, shared.weights(args), request, options)
     return 0

@@ -5,18 +5,24 @@ import argparse
 from odet.cli import shared
 from odet.config.load import parse_assignments
 from odet.inference.commands import start_prediction
-from odet.inference.requests import DEFAULT_BATCH_SIZE, DEFAULT_THRESHOLD, PredictionRequest
-from odet.inference.trained import run_folder_named
+from odet.inference.requests import (
+    DEFAULT_BATCH_SIZE,
+    DEFAULT_THRESHOLD,
+    DetectionSettings,
+    PredictionRequest,
+)
+from odet.inference.trained import names_weights, run_folder_named
 from odet.runtime.options import Options
 
-SUMMARY = "Detect objects in images with a trained model."
-
-_CHECKPOINT_SUFFIXES = (".pth", ".pt", ".safetensors")
+SUMMARY = "Detect objects in images and videos with a trained model."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_trained_arguments(parser)
-    parser.add_argument("images", nargs="+", metavar="IMAGES", help="files or folders")
+    parser.add_argument(
+        "images", nargs="+", metavar="IMAGES", help="images, videos, folders of images, or patterns"
+    )
+    shared.add_tile_argument(parser)
     parser.add_argument(
         "--out", type=shared.path, metavar="FOLDER", help="default: predict, in the run folder"
     )
@@ -47,13 +53,14 @@ def run(args: argparse.Namespace) -> int:
     weights, images = args.weights, args.images
     # After a config, the first of the images may be its checkpoint.
     needs_weights = not (weights or run_folder_named(args.config))
-    if needs_weights and ("://" in images[0] or images[0].endswith(_CHECKPOINT_SUFFIXES)):
+    if needs_weights and names_weights(images[0]):
         weights, *images = images
     request = PredictionRequest(
         images=list(map(shared.path, images)),
         out=args.out,
-        threshold=args.threshold,
-        batch_size=args.batch_size,
+        settings=DetectionSettings(
+            threshold=args.threshold, tile=args.tile, batch_size=args.batch_size
+        ),
         draw=not args.no_draw,
         ids_from=args.ids_from,
     )

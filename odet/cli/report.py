@@ -2,11 +2,9 @@
 
 import argparse
 
+from odet.api import report
 from odet.cli import shared
-from odet.diagnostics.findings import UsageError
-from odet.inference.trained import run_folder_named
 from odet.reporting.terminal import say
-from odet.runtime.loading import run_environment
 
 SUMMARY = "Write an HTML report on one run, or one that compares several."
 
@@ -24,13 +22,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-@run_environment()
 def run(args: argparse.Namespace) -> int:
-    from odet.reporting.run_page import write_report  # NumPy would slow `--help` down.
-
-    if args.out and args.out.suffix.lower() not in (".html", ".htm"):
-        remedy = "Give a file name that ends in .html."
-        raise UsageError("The report is an HTML page.", where=str(args.out), remedy=remedy)
-    paths = [run_folder_named(name) or shared.path(name) for name in args.runs]
-    say(f"Wrote {write_report(paths, args.out)}.", "bold green")
+    say(f"Wrote {report([shared.path(name) for name in args.runs], out=args.out)}.", "bold green")
     return 0

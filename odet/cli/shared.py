@@ -88,12 +88,28 @@ def add_override_arguments(parser: argparse.ArgumentParser, *old_spellings: str)
 
 
 def add_trained_arguments(parser: argparse.ArgumentParser) -> None:
-    add_config_arguments(parser, help="a run folder; or a config, with a checkpoint")
+    add_config_arguments(
+        parser,
+        help="a run folder, a checkpoint, an mmdet:: or hf:// name; or a config, with a checkpoint",
+    )
     parser.add_argument(
         "-w",
         "--weights",
         metavar="FILE",
         help="a file, a URL or hf://OWNER/REPOSITORY; default: the run's best checkpoint",
+    )
+
+
+def add_tile_argument(parser: argparse.ArgumentParser) -> None:
+    def size(text: str) -> int | tuple[int, int]:
+        width, times, height = text.lower().partition("x")
+        return (positive(width), positive(height)) if times else positive(width)
+
+    parser.add_argument(
+        "--tile",
+        type=size,
+        metavar="SIZE",
+        help="detect in overlapping tiles this wide, such as 640; or WIDTHxHEIGHT",
     )
 
 

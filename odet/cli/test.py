@@ -5,16 +5,19 @@ from pathlib import Path
 
 from odet.cli import shared
 from odet.config.load import parse_assignments
-from odet.inference.commands import start_test
-from odet.inference.requests import EvaluationRequest
+from odet.evaluation import start_test
+from odet.evaluation.request import SPLITS, EvaluationRequest
+from odet.inference.requests import DetectionSettings
 from odet.runtime.options import Options
 
-SUMMARY = "Evaluate a trained model on its config's test split."
+SUMMARY = "Evaluate a trained model on one of its config's splits."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_trained_arguments(parser)
     shared.add_checkpoint_argument(parser)
+    parser.add_argument("--split", choices=SPLITS, default="test", help="default: test")
+    shared.add_tile_argument(parser)
     parser.add_argument("--fuse-conv-bn", action="store_true", help="fold BN into convolutions")
 
     results = parser.add_argument_group("results (default: evaluate with the config's metric)")
@@ -30,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         dest="eval_options",
         help="arguments for the dataset's evaluate or format_results",
     )
-    results.add_argument("--work-dir", help="write a log and the metrics into this folder")
+    results.add_argument("--work-dir", help="write a log, the metrics and a page of errors here")
     results.add_argument("--out", type=_pickle_file, metavar="FILE.pkl", help="save the results")
     results.add_argument("--show", action="store_true", help="show each image in a window")
     results.add_argument("--show-dir", type=Path, help="draw the images into this folder")
@@ -67,6 +70,8 @@ def run(args: argparse.Namespace) -> int:
         pdb=args.pdb,
     )
     request = EvaluationRequest(
+        split=args.split,
+        settings=DetectionSettings(tile=args.tile),
         metrics=args.eval,
         eval_options=parse_assignments(args.eval_options),
         format_only=args.format_only,

@@ -10,6 +10,7 @@ from odet.checks.data.configured import read_configured
 from odet.checks.data.report import DataReport, DecodingBudget, read_data_folder
 from odet.checks.requirements import absent_data, require_class_lists, require_sections
 from odet.checks.silencing import require_codes, silenced_text, split_silenced
+from odet.config.files import names_a_model
 from odet.config.load import Loaded
 from odet.config.sections import Section
 from odet.config.splits import locations, missing_paths, sources, used_splits
@@ -26,6 +27,28 @@ from odet.storage.mount import folder_for_writing, remove_if_there
 
 CHECK_FOLDER = "check"
 JSON_FILE, PAGE_FILE = "check.json", "check.html"
+
+
+def check_data(
+    source: str,
+    images: Path | None,
+    overrides: Mapping[str, Any],
+    out: Path | None,
+    *,
+    strict: bool,
+) -> CheckResult:
+    """`source` is a config or a recipe, or else a folder or a file of annotations."""
+    path = Path(source).expanduser()
+    is_config = path.suffix.lower() == ".py" or "::" in source or names_a_model(path)
+    if is_config and not path.is_dir():
+        if images:
+            message = "A config says where its images are, by img_prefix or image_dir."
+            raise UsageError(message, where="--images", remedy="Leave that out.")
+        return check_config_data(source, overrides, out, strict=strict)
+    if overrides:
+        message = "They change a config, not a folder."
+        raise UsageError(message, where="-o and --cfg-options", remedy="Leave that out.")
+    return check_data_folder(path, images, out, strict=strict)
 
 
 def check_data_folder(

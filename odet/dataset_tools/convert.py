@@ -1,28 +1,25 @@
-"""`odet convert`: check a folder, then write it to a new one as COCO."""
+"""`odet convert`: check a folder, then write it to a new one as COCO, YOLO or VOC."""
 
 import shutil
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
-
-from msgspec.structs import replace
 
 from odet.checks.data.report import DataReport, read_data_folder
 from odet.data.annotations import Annotations, ImageRecord, Record
-from odet.data.formats.coco import SHARED_ANNOTATION_ID, write_coco
-from odet.data.images import is_embedded, open_image
-from odet.data.names import fold, path_parts, printable
+from odet.data.formats.coco import SHARED_ANNOTATION_ID
+from odet.data.names import printable
 from odet.data.selection import balanced_splits
 from odet.dataset_tools.check import every_image, run_data_checks
+from odet.dataset_tools.requests import Conversion, ConvertOptions
+from odet.dataset_tools.writing import WRITERS, Target, Written
 from odet.diagnostics.findings import OdetError, UsageError
 from odet.reporting.check_page import show_splits
 from odet.reporting.terminal import progress_counter, say, show_findings
 
 FORMAT_VERSION = 1
-CLASSES_FILE = "classes.txt"
 _NO_OBSTACLE = (
     # The result has new ids, and one class list for all splits.
     *(SHARED_ANNOTATION_ID.code, "class-order/splits", "class-order/class-lists"),
@@ -30,16 +27,7 @@ _NO_OBSTACLE = (
 )
 
 
-@dataclass(frozen=True)
-class ConvertOptions:
-    shares: Mapping[str, float]
-    """Empty to keep the source's splits."""
-    seed: int
-    links: bool
-    skips_errors: bool
-
-
-def convert(source: Path, images: Path | None, out: Path, options: ConvertOptions) -> None:
+def convert(source: Path, images: Path | None, out: Path, options: ConvertOptions) -> Conversion:
     if out.exists() and not (out.is_dir() and next(out.iterdir(), None) is None):
         raise UsageError(
             "It exists, and is not an empty folder.",
@@ -60,8 +48,10 @@ def convert(source: Path, images: Path | None, out: Path, options: ConvertOption
     splits = _splits(data, options)
     total = sum(len(annotations.images) for annotations in splits.values())
     with _whole_or_nothing(out), progress_counter("copying", total) as advance:
-        _write_coco_folder(splits, out, advance, links=options.links)
-    _show_result(splits, out)
+        written = WRITERS[options.file_format](splits, Target(out, options.links, advance))
+    _show_result(written, out)
+    counts = {name: len(annotations.images) for name, annotations in splits.items()}
+    return Conversion(out, next(iter(splits.values())).classes, counts, findings)
 
 
 def _splits(data: DataReport, options: ConvertOptions) -> dict[str, Annotations]:
@@ -81,7 +71,7 @@ def _splits(data: DataReport, options: ConvertOptions) -> dict[str, Annotations]
             remedy="Ask for fewer splits, or say where the images are with --images.",
         )
     if options.shares:
-        parts = balanced_splits(units, options.shares, options.seed)
+        parts = balanced_splits(units, options.shares, options.seed or 0)
     document = _shared_document([split.annotations.document for split in data.splits], options)
     return {name: Annotations(classes, part, document) for name, part in parts.items()}
 
@@ -95,7 +85,7 @@ def _units(
         facts = data.facts.get(image.file or "")
         unit = by_content[(facts and facts.digest) or image.file or id(image)]
         same_file = next((other for other in unit if other.file == image.file), None)
-        if same_file is None or not options.shares:
+        if same_file is None or not options.split:
             unit.append(image)
         elif _objects(same_file) != _objects(image):
             raise OdetError(
@@ -116,7 +106,9 @@ def _shared_document(documents: list[Record], options: ConvertOptions) -> Record
     merged = {key: value for document in reversed(documents) for key, value in document.items()}
     categories = [each for document in documents for each in document.get("categories") or ()]
     info = merged["info"] if isinstance(merged.get("info"), dict) else {}
-    split_options = {"split": dict(options.shares), "seed": options.seed} if options.shares else {}
+    split_options = (
+        {"split": dict(options.shares), "seed": options.seed or 0} if options.shares else {}
+    )
     stamp = {"odet": {"version": FORMAT_VERSION, **split_options}}
     return merged | {"info": info | stamp, "categories": categories}
 
@@ -137,63 +129,13 @@ def _whole_or_nothing(out: Path) -> Iterator[None]:
         raise OdetError(message, code="storage-failed", where=str(out), remedy=remedy) from None
 
 
-def _show_result(splits: Mapping[str, Annotations], out: Path) -> None:
+def _show_result(written: Written, out: Path) -> None:
     say(f"\nWrote {out}", "bold green")
-    instances = []
-    for name, annotations in splits.items():
-        instances += (own := [i for image in annotations.images for i in image.instances])
-        counts = f"{len(annotations.images):,} images, {len(own):,} boxes"
-        say(f"  {name}: {counts}, in {_annotation_file(name)} and {_image_folder(name)}")
-    if difficult := sum(instance.difficult for instance in instances):
-        say(f"  {difficult:,} boxes are marked `difficult`. As COCO data, they are ordinary boxes.")
-
-
-def _annotation_file(split: str) -> Path:
-    return Path("annotations", f"instances_{split}.json")
-
-
-def _image_folder(split: str) -> Path:
-    return Path("images", split)
-
-
-def _write_coco_folder(
-    splits: Mapping[str, Annotations], out: Path, advance: Callable[[], None], *, links: bool
-) -> None:
-    """The annotation files come last, so that a folder with them is complete."""
-    placed = {}
-    for split, annotations in splits.items():
-        taken: set[str] = set()
-        images = [replace(each, name=_free_name(each, taken)) for each in annotations.images]
-        (out / _image_folder(split)).mkdir(parents=True)
-        for image in images:
-            if image.file is not None:
-                _copy_or_link(image.file, out / _image_folder(split) / image.name, links=links)
-            advance()
-        placed[split] = replace(annotations, images=images)
-    classes = next(iter(splits.values())).classes
-    (out / CLASSES_FILE).write_text("".join(f"{name}\n" for name in classes), encoding="utf-8")
-    for split, annotations in placed.items():
-        (out / _annotation_file(split)).parent.mkdir(exist_ok=True)
-        write_coco(annotations, out / _annotation_file(split))
-
-
-def _free_name(image: ImageRecord, taken: set[str]) -> str:
-    """A name that stays inside the folder, and is unique even where letter case is ignored."""
-    parts = path_parts(image.name) or ["image"]
-    is_inside = not image.name.startswith(("/", "\\")) and ".." not in parts and ":" not in parts[0]
-    first = name = PurePosixPath(*(parts if is_inside else [parts[-1].replace("..", "_")]))
-    number = 1
-    while fold(str(name)) in taken:
-        number += 1
-        name = first.with_stem(f"{first.stem}_{number}")
-    taken.add(fold(str(name)))
-    return str(name)
-
-
-def _copy_or_link(file: str, target: Path, *, links: bool) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    if links and not is_embedded(file):
-        target.symlink_to(Path(file).resolve())
-    else:
-        with open_image(file) as source, target.open("xb") as copy:
-            shutil.copyfileobj(source, copy)
+    for name, annotations in written.splits.items():
+        boxes = sum(len(image.instances) for image in annotations.images)
+        labels, images = written.places[name]
+        counts = f"{len(annotations.images):,} images, {boxes:,} boxes"
+        say(f"  {name}: {counts}, in {labels} and {images}")
+    for change, count in written.changes.items():
+        if count:
+            say(f"  {count:,} {change}")

@@ -1,4 +1,4 @@
-"""Use a trained model: test it, predict with it, and export it.
+"""Use a trained model: call it from Python, predict on images and videos, and export it.
 
-`commands` has the entry points. `test`, `predict` and `export` do the work, through the backend.
+`trained` finds the model, and `model` runs it. `detector` and `commands` are the entry points.
 """

@@ -1,22 +1,22 @@
-"""The entry points of `odet test`, `odet predict` and `odet export`.
+"""The entry points of `odet predict` and `odet export`.
 
 Each finds the trained model, loads its config, and only then imports the module that does the
 work. That module imports torch, and a wrong argument should be refused without waiting for it.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+import os
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from odet.config.extras import ExportFormat
 from odet.config.sections import Section
 from odet.diagnostics.findings import UsageError
 from odet.framework import Config
 from odet.inference.requests import (
     DRAWN_FOLDER,
-    EvaluationRequest,
+    ExportRequest,
     PredictionRequest,
     Predictions,
     image_files,
@@ -24,7 +24,7 @@ from odet.inference.requests import (
 from odet.inference.trained import TrainedModel
 from odet.recipes.settings import setting_categories
 from odet.reporting.terminal import show_finding
-from odet.runtime.loading import ConfigSource, config_name, diagnosed, run_environment
+from odet.runtime.loading import ConfigSource, diagnosed, run_environment
 from odet.runtime.options import Options, with_recipe_options
 from odet.storage.odps import on_bucket
 
@@ -37,24 +37,16 @@ _ALSO_CONFIG_KEYS = ("model", "optimizer", "seed", "ignore_findings")
 
 
 @run_environment()
-def start_test(
-    source: ConfigSource, weights: str | None, request: EvaluationRequest, options: Options
-) -> None:
-    trained = TrainedModel.find(source, weights)
-    with _config_of(trained, options) as cfg:
-        from odet.inference.test import run_test
-
-        run_test(cfg, trained.weights, request, with_recipe_options(options, source))
-
-
-@run_environment()
 def start_prediction(
-    source: ConfigSource, weights: str | None, request: PredictionRequest, options: Options
+    source: ConfigSource,
+    weights: str | os.PathLike[str] | None,
+    request: PredictionRequest,
+    options: Options,
 ) -> Predictions:
-    trained = TrainedModel.find(source, weights)
+    trained = TrainedModel.find(source, weights, trust=options.trust_checkpoint)
     out = _out_folder(request.out, trained, PREDICT_FOLDER)
     files = image_files(request.images, skipped_folder=out / DRAWN_FOLDER)
-    with _config_of(trained, options) as cfg:
+    with config_of(trained, options) as cfg:
         from odet.inference.predict import run_prediction
 
         options = with_recipe_options(options, source, rehearses=True)
@@ -64,31 +56,30 @@ def start_prediction(
 @run_environment()
 def start_export(
     source: ConfigSource,
-    weights: str | None,
-    file_format: ExportFormat,
-    out: Path | None,
-    images: Sequence[Path],
+    weights: str | os.PathLike[str] | None,
+    request: ExportRequest,
     options: Options,
 ) -> Path:
-    trained = TrainedModel.find(source, weights)
-    out = _out_folder(out, trained, EXPORT_FOLDER)
-    files = list(image_files(images)) if images else []
-    with _config_of(trained, options) as cfg:
+    trained = TrainedModel.find(source, weights, trust=options.trust_checkpoint)
+    out = _out_folder(request.out, trained, EXPORT_FOLDER)
+    files = list(image_files(request.images)) if request.images else []
+    with config_of(trained, options) as cfg:
         from odet.inference.export import run_export
 
-        return run_export(cfg, trained, file_format, out, files, options)
+        return run_export(cfg, trained, request, out, files, options)
 
 
 @contextmanager
-def _config_of(trained: TrainedModel, options: Options) -> Iterator[Config]:
+def config_of(trained: TrainedModel, options: Options) -> Iterator[Config]:
     """Load the model's config. Any error inside leaves as an `OdetError`."""
     if trained.folder:
         options = replace(options, overrides=_overrides_for_saved_config(options.overrides))
+    options = replace(options, overrides={**trained.overrides, **options.overrides})
     with diagnosed(trained.config, options) as loaded:
         for finding in loaded.findings:
             if finding.severity != "note":
                 show_finding(finding)
-        for split in ("val", "test"):
+        for split in ("train", "val", "test"):
             trained.locate_data(Section.of(loaded.cfg), split)
         yield loaded.cfg
 
@@ -113,4 +104,4 @@ def _overrides_for_saved_config(overrides: Mapping[str, Any]) -> dict[str, Any]:
 def _out_folder(out: Path | None, trained: TrainedModel, default_name: str) -> Path:
     if out is not None:
         return on_bucket(out)
-    return (trained.folder or Options().run_folder(config_name(trained.config))) / default_name
+    return (trained.folder or Options().run_folder(trained.name)) / default_name

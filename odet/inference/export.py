@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import cv2
-import numpy as np
 import torch
 
 from odet.backends.mmdet2.datasets import build_evaluation_split, image_file
@@ -28,7 +27,8 @@ from odet.backends.mmdet2.model import OnDevice
 from odet.backends.mmdet2.onnx.graph import Graph
 from odet.backends.mmdet2.onnx.preprocessing import Preprocessing
 from odet.backends.mmdet2.patches.norms import norms_restored
-from odet.config.extras import SECTION, ExportFormat, extras_of
+from odet.config.dump import config_text
+from odet.config.extras import SECTION, ExportFormat, extras_of, set_extra
 from odet.config.load import copy_config
 from odet.config.sections import Section
 from odet.config.splits import missing_paths, sources
@@ -38,7 +38,7 @@ from odet.diagnostics.findings import Finding, OdetError
 from odet.diagnostics.packages import install_remedy
 from odet.framework import Config
 from odet.inference.onnx_parity import check_parity
-from odet.inference.requests import DEFAULT_THRESHOLD
+from odet.inference.requests import DEFAULT_THRESHOLD, ExportRequest
 from odet.inference.trained import TrainedModel
 from odet.reporting.terminal import say, show_finding
 from odet.runtime.options import Options
@@ -51,8 +51,6 @@ FORMAT_VERSION = 1
 FILES: dict[ExportFormat, str] = {"onnx": "model.onnx", "weights": "weights.pth"}
 
 _IMAGES_CHECKED = 3
-# An unusual shape, so that the check would notice a size that the trace has made a constant.
-_TRACED_SHAPE = (150, 410, 3)
 _UNCHECKED = Finding(
     "unchecked-export",
     "warning",
@@ -65,15 +63,17 @@ _UNCHECKED = Finding(
 def run_export(
     cfg: Config,
     trained: TrainedModel,
-    file_format: ExportFormat,
+    request: ExportRequest,
     out: Path,
     images: Sequence[Path],
     options: Options,
 ) -> Path:
     """`export` for a process that is not inside a run already."""
     with real_session(cfg, replace(options, device="cpu")), logging_to(None, "INFO"):
-        saved = Checkpoint.read(trained.weights)
-        return export(cfg, saved, file_format, out, trained.threshold, images)
+        saved = trained.read(cfg)
+        return export(
+            cfg, saved, request.file_format, out, trained.threshold, images, request.batch_size
+        )
 
 
 def export(
@@ -83,12 +83,14 @@ def export(
     out: Path,
     threshold: float | None,
     images: Sequence[Path] = (),
+    batch_size: int | None = None,
 ) -> Path:
     """Export into the folder `out`, and return the model's file. ONNX is checked on `images`."""
     root = Section.of(cfg := copy_config(cfg))
     with norms_restored(), tempfile.TemporaryDirectory(prefix="odet-") as scratch:
         cpu(root)
         root.drop(SECTION)  # The graph is plain fp32, however the model was trained.
+        set_extra(root, "cpu_kernels", False)
         model = build_trained_model(cfg, saved, torch.device("cpu"))
         labels, draft = class_names(root, saved), Path(scratch, FILES[file_format])
         about = {
@@ -97,9 +99,9 @@ def export(
             "threshold": threshold or DEFAULT_THRESHOLD,
         }
         if file_format == "weights":
-            about |= _write_weights(root, model, labels, draft)
+            about |= _write_weights(root, model, labels, threshold, draft)
         else:
-            about |= _write_onnx(cfg, model, draft, images)
+            about |= _write_onnx(cfg, model, draft, images, batch_size)
         with folder_for_writing(out) as folder:
             with written_whole(folder / draft.name) as partial:
                 shutil.copyfile(draft, partial)
@@ -114,17 +116,25 @@ def require_exportable(root: Section, detector: Any) -> None:
         _onnx_form(root, detector)
 
 
-def _onnx_form(root: Section, detector: Any) -> tuple[Preprocessing, Graph]:
-    for package in ("onnx", "onnxruntime"):
+def _onnx_form(
+    root: Section, detector: Any, batch_size: int | None = None
+) -> tuple[Preprocessing, Graph]:
+    for package in ("onnx", "onnxruntime", "onnxscript"):
         if missing := install_remedy(package):
             message = f"Exporting to ONNX needs the package {package}."
             raise OdetError(message, code="missing-module", where="export", remedy=missing[1])
-    return Preprocessing.of(inference_source(root)), Graph(detector)
+    return Preprocessing.of(inference_source(root)), Graph(detector, batch_size)
 
 
-def _write_weights(root: Section, model: OnDevice, labels: list[str], file: Path) -> dict[str, Any]:
+def _write_weights(
+    root: Section, model: OnDevice, labels: list[str], threshold: float | None, file: Path
+) -> dict[str, Any]:
+    meta = {
+        "CLASSES": tuple(labels),
+        "config": config_text(_inference_config(root)),
+        "odet_export": {"version": FORMAT_VERSION, "threshold": threshold},
+    }
     # The model's state, because the checkpoint may also hold EMA copies or a teacher's weights.
-    meta = {"CLASSES": tuple(labels), "odet_export": {"version": FORMAT_VERSION}}
     write_checkpoint({"meta": meta, "state_dict": model.module.state_dict()}, file)
     try:
         return {"preprocessing": asdict(Preprocessing.of(inference_source(root)))}
@@ -132,13 +142,25 @@ def _write_weights(root: Section, model: OnDevice, labels: list[str], file: Path
         return {"preprocessing": None}
 
 
-def _write_onnx(cfg: Config, model: OnDevice, file: Path, images: Sequence[Path]) -> dict[str, Any]:
+def _inference_config(root: Section) -> dict[str, Any]:
+    """What it takes to predict with the weights alone, without the paths of the user's data."""
+    source = inference_source(root)
+    test = {name: value for name, value in source.values.items() if name in ("type", "pipeline")}
+    kept = {
+        name: root.get(name) for name in ("custom_imports", "model", "test_cfg") if root.get(name)
+    }
+    return kept | {"data": {"test": test}}
+
+
+def _write_onnx(
+    cfg: Config, model: OnDevice, file: Path, images: Sequence[Path], batch_size: int | None
+) -> dict[str, Any]:
     root, scratch = Section.of(cfg), file.parent
-    preprocessing, graph = _onnx_form(root, model.module)
-    noise = np.random.default_rng(0).integers(0, 256, _TRACED_SHAPE, np.uint8)
-    graph.write(file, preprocessing.inputs(noise))
+    preprocessing, graph = _onnx_form(root, model.module, batch_size)
+    say("Tracing the model, which may take a minute or two.")
+    graph.write(file, preprocessing.pad_to_multiple)
     images = images or list(_with_crops(_default_images(cfg, scratch), scratch))
-    parity = check_parity(file, preprocessing, Predictor(root, model), images)
+    parity = check_parity(file, preprocessing, Predictor(root, model), images, batch_size)
     say(
         f"Checked against torch on {parity.images} images, with {parity.detections:,} "
         f"detections and {parity.unmatched} unmatched. Scores differ by at most "
@@ -146,7 +168,8 @@ def _write_onnx(cfg: Config, model: OnDevice, file: Path, images: Sequence[Path]
     )
     if not parity.detections:
         show_finding(_UNCHECKED)
-    return {"preprocessing": asdict(preprocessing), "check": parity.to_dict()}
+    about = {"preprocessing": asdict(preprocessing), "check": parity.to_dict()}
+    return about | {"batch_size": batch_size} if batch_size else about
 
 
 def _default_images(cfg: Config, scratch: Path) -> list[Path]:

@@ -1,6 +1,7 @@
 """Check that an ONNX file detects what the torch model does."""
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from odet.backends.mmdet2.onnx import failures_as_not_exportable, not_exportable
 from odet.backends.mmdet2.onnx.graph import INPUTS, paste_mask
 from odet.backends.mmdet2.onnx.preprocessing import Preprocessing
 from odet.data.detections import Detections
+from odet.diagnostics.findings import OdetError
 
 TOLERANCE = 1e-3
 """How far a score may differ; a corner, as a share of the image's longer side; and a mask, as a
@@ -24,18 +26,22 @@ _MAX_UNMATCHED_SHARE = 0.02
 
 
 def check_parity(
-    file: Path, preprocessing: Preprocessing, predictor: Predictor, images: Iterable[Path]
+    file: Path,
+    preprocessing: Preprocessing,
+    predictor: Predictor,
+    images: Iterable[Path],
+    batch_size: int | None = None,
 ) -> "Parity":
     """Raises on a mismatch. Both sides start from the files, which checks the preprocessing too."""
     with failures_as_not_exportable("onnxruntime cannot load the graph"):
-        exported = OnnxModel(file, preprocessing)
+        exported = OnnxModel(file, preprocessing, batch_size)
     parity = Parity()
-    for image in map(predictor.prepare, images):
-        (expected,) = predictor.detect([image])
-        pixels: Any = cv2.imdecode(np.fromfile(image.file, np.uint8), cv2.IMREAD_COLOR)
+    for batch in _batches(images, preprocessing, batch_size or 1):
         with failures_as_not_exportable("onnxruntime cannot run the graph"):
-            actual = exported.detect(pixels)
-        parity.add(expected, actual, pixels.shape)
+            found = exported.detect([pixels for _, pixels in batch])
+        for (image, pixels), actual in zip(batch, found, strict=True):
+            (expected,) = predictor.detect([predictor.prepare(image)])
+            parity.add(expected, actual, pixels.shape)
     if not parity.holds:
         raise not_exportable(
             f"the graph does not detect what the model does. The model has {parity.detections:,} "
@@ -46,23 +52,53 @@ def check_parity(
     return parity
 
 
+def _batches(
+    files: Iterable[Path], preprocessing: Preprocessing, size: int
+) -> Iterator[list[tuple[Path, np.ndarray]]]:
+    """Only inputs of one shape share a batch, because more padding would change the detections."""
+    pending = defaultdict[tuple[int, ...], list[tuple[Path, np.ndarray]]](list)
+    for file in files:
+        pixels = cv2.imdecode(np.fromfile(file, np.uint8), cv2.IMREAD_COLOR)
+        if pixels is None:
+            message, remedy = "It cannot be read as an image.", "Check the export on other files."
+            raise OdetError(message, code="damaged-picture", where=str(file), remedy=remedy)
+        pending[shape := preprocessing.inputs(pixels)[0].shape].append((file, pixels))
+        if len(pending[shape]) == size:
+            yield pending.pop(shape)
+    yield from pending.values()
+
+
 class OnnxModel:
     """An exported file, run by onnxruntime on the CPU."""
 
-    def __init__(self, file: Path, preprocessing: Preprocessing) -> None:
+    def __init__(
+        self, file: Path, preprocessing: Preprocessing, batch_size: int | None = None
+    ) -> None:
         import onnxruntime  # An optional package.
 
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4  # Fatal only: errors are raised anyway.
         options.intra_op_num_threads = torch.get_num_threads()
         self._session: Any = onnxruntime.InferenceSession(file, options, ["CPUExecutionProvider"])
-        self._preprocessing = preprocessing
+        self._preprocessing, self._batch_size = preprocessing, batch_size
 
-    def detect(self, pixels: np.ndarray) -> Detections:
+    def detect(self, images: Sequence[np.ndarray]) -> list[Detections]:
         """Each mask is a small map of probabilities for its box, as the graph returns it."""
-        inputs = dict(zip(INPUTS, self._preprocessing.inputs(pixels), strict=True))
-        boxes, scores, labels, *masks = self._session.run(None, inputs)
-        return Detections(boxes, scores, labels, list(masks[0]) if masks else None)
+        inputs = list(map(self._preprocessing.inputs, images))
+        if self._batch_size is None:
+            return [_detections(*self._run(one)) for one in inputs]
+        inputs += inputs[-1:] * (self._batch_size - len(inputs))
+        pixels, *sizes = zip(*inputs, strict=True)
+        *columns, indices = self._run([np.concatenate(pixels), *map(np.stack, sizes)])
+        return [_detections(*(one[indices == n] for one in columns)) for n in range(len(images))]
+
+    def _run(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
+        return self._session.run(None, dict(zip(INPUTS, inputs, strict=True)))
+
+
+def _detections(*columns: np.ndarray) -> Detections:
+    boxes, scores, labels, *masks = columns
+    return Detections(boxes, scores, labels, list(masks[0]) if masks else None)
 
 
 @dataclass

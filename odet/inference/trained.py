@@ -1,18 +1,25 @@
-"""Find a trained model's config and checkpoint, given a run folder or a config."""
+"""Find a trained model's config and checkpoint, whichever way the user has named it."""
 
 import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from odet.config import splits
-from odet.config.files import find_config_file, is_recipe_file
+from odet.config.files import ZOO_PREFIX, find_config_file, is_recipe_file, short_name
 from odet.config.sections import Section
-from odet.diagnostics.findings import OdetError, UsageError, some_of
-from odet.runtime.loading import ConfigSource, config_name
+from odet.diagnostics.findings import OdetError, UsageError, path_remedy, some_of
+from odet.framework import Config, setup
+from odet.runtime.loading import ConfigSource, config_name, enter_project_of
+from odet.storage.downloads import HUB_PREFIX, published_weights
 from odet.storage.odps import on_bucket
 from odet.storage.result_file import find_checkpoint, read_result
+
+if TYPE_CHECKING:
+    from odet.storage.checkpoints import Checkpoint
+
+CHECKPOINT_SUFFIXES = (".pth", ".pt", ".safetensors")
 
 
 @dataclass(frozen=True)
@@ -25,15 +32,26 @@ class TrainedModel:
     result: dict[str, Any] = field(default_factory=dict)
     """The `train_result.json` beside the checkpoint, if there is one."""
 
+    overrides: dict[str, Any] = field(default_factory=dict)
+    """What has to change in the config, for it to be this model's."""
+    own_name: str | None = None
+    exported_threshold: float | None = None
+
     @classmethod
-    def find(cls, source: ConfigSource, weights: str | None) -> Self:
-        """Without `weights`, `source` must be a run folder, and its best checkpoint is used."""
+    def find(
+        cls, source: ConfigSource, weights: str | os.PathLike[str] | None, *, trust: bool = False
+    ) -> Self:
+        """Without `weights`, a run folder has its best checkpoint, and a zoo config the zoo's."""
+        weights = os.fspath(weights) if weights else None
         if (folder := run_folder_named(source)) is not None:
             config = _saved_config(folder, result := read_result(folder))
             file = _checkpoint_named(weights, folder) if weights else _best_in(folder, result)
             return cls(config, file, folder, read_result(Path(file).parent))
         if isinstance(source, str | os.PathLike):
-            _require_config(source)
+            if names_weights(name := os.fspath(source)):
+                return cls._of_weights_alone(name, weights, trust)
+            if short_name(_config_file(name)).startswith(ZOO_PREFIX) and not weights:
+                return cls(source, published_weights(source))
         if not weights:
             raise UsageError(
                 "A config alone has no trained weights.",
@@ -43,12 +61,47 @@ class TrainedModel:
         file = find_checkpoint(weights)
         return cls(source, file, None, {} if "://" in file else read_result(Path(file).parent))
 
+    @classmethod
+    def _of_weights_alone(cls, name: str, weights: str | None, trust: bool) -> Self:
+        if weights:
+            message = f"This names the weights already, and {weights} is given too."
+            raise UsageError(message, where=name, remedy="Name one checkpoint, or a config first.")
+        if name.startswith(HUB_PREFIX) and not name.endswith((".pth", ".pt")):
+            from odet.inference.hub import ZOO_DETR, HubDetr
+
+            model = HubDetr.of(name)
+            own_name = model.name.repository.partition("/")[2]
+            return cls(ZOO_DETR, name, overrides=model.overrides(), own_name=own_name)
+        if "://" in name:
+            file = name
+        elif _is_of_run_around(Path(file := find_checkpoint(name)).expanduser()):
+            return cls.find(Path(file).parent, Path(file).name)
+        config, threshold = _stored_settings(file, trust)
+        return cls(config, file, own_name=Path(name).stem, exported_threshold=threshold)
+
+    @property
+    def name(self) -> str:
+        """What a folder for its outputs is called, if it has no run folder."""
+        return self.own_name or config_name(self.config)
+
+    def read(self, cfg: Config) -> "Checkpoint":
+        """The checkpoint, in the form that the config's model takes."""
+        from odet.backends.mmdet2.inference import inference_classes
+        from odet.inference.hub import CLASSIFIER, HubDetr
+        from odet.storage.checkpoints import Checkpoint
+
+        saved = Checkpoint.read(self.weights)
+        if self.weights.startswith(HUB_PREFIX) and f"{CLASSIFIER}.weight" in saved.weights:
+            classes = inference_classes(Section.of(cfg))
+            return Checkpoint(saved.name, HubDetr.of(saved.name).converted(saved.weights, classes))
+        return saved
+
     @property
     def threshold(self) -> float | None:
         """The score threshold with the best F1 on validation, if the run recorded one."""
         name, models = Path(self.weights).resolve().name, self.result.get("models", {}).values()
         listed = (model for model in models if Path(model["weights"]).name == name)
-        return next((model.get("threshold") for model in listed), None)
+        return next((model.get("threshold") for model in listed), self.exported_threshold)
 
     def locate_data(self, root: Section, split: str) -> None:
         """Look for a split's missing relative paths in the directory where training started."""
@@ -72,15 +125,48 @@ def run_folder_named(source: ConfigSource) -> Path | None:
     return next(filter(Path.is_dir, candidates), None)
 
 
-def _require_config(name: str | os.PathLike[str]) -> None:
-    if (path := Path(name)).suffix == ".py" or is_recipe_file(name):
-        find_config_file(name)
-        return
-    remedy = "Give the run's folder first, or a config and a checkpoint."
-    if path.suffix == ".pth" and path.is_file():
-        remedy += f" For this file: {path.parent} -w {path.name}"
-    message = "This is neither a run folder nor a .py or .yaml file."
-    raise UsageError(message, where=str(name), remedy=remedy)
+def names_weights(name: str) -> bool:
+    return "://" in name or name.lower().endswith(CHECKPOINT_SUFFIXES)
+
+
+def _config_file(name: str) -> Path:
+    if Path(name).suffix == ".py" or is_recipe_file(name) or name.startswith(ZOO_PREFIX):
+        return find_config_file(name)
+    message = "This is not a run folder, a checkpoint, or a .py or .yaml file."
+    raise UsageError(message, where=name, remedy="Name the model first, and then the rest.")
+
+
+def _is_of_run_around(file: Path) -> bool:
+    """Whether the result file beside a checkpoint lists it, and that run's config is there."""
+    result = read_result(file.parent)
+    listed = {Path(model["weights"]).name for model in result.get("models", {}).values()}
+    return file.resolve().name in listed and (file.parent / (result.get("config") or "")).is_file()
+
+
+def _stored_settings(file: str, trust: bool) -> tuple[dict[str, Any], float | None]:
+    """The config inside a checkpoint, which is parsed and never run, and an export's threshold."""
+    if "://" not in file and not Path(file).expanduser().is_file():
+        message = "There is no such checkpoint file."
+        raise OdetError(message, code="missing-checkpoint", where=file, remedy=path_remedy())
+    enter_project_of(file)
+    setup()
+    from odet.backends.mmdet2.patches.checkpoints import loading_policy
+    from odet.config.dump import literal_config
+    from odet.storage.checkpoints import Checkpoint
+
+    with loading_policy(trust=trust):
+        meta = Checkpoint.read(file).meta
+    if not isinstance((config := literal_config(str(meta.get("config")))).get("model"), dict):
+        message = "This checkpoint holds no config, so it does not say which model it is for."
+        raise UsageError(message, where=file, remedy="Name its config first, and then this file.")
+    if config.get("custom_imports") and not trust:
+        raise OdetError(
+            f"The config in it imports modules, which runs their code: {config['custom_imports']}.",
+            code="untrusted-checkpoint",
+            where=file,
+            remedy="If you trust where the file came from, pass --trust-checkpoint.",
+        )
+    return config, meta.get("odet_export", {}).get("threshold")
 
 
 def _saved_config(folder: Path, result: dict[str, Any]) -> Path:

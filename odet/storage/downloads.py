@@ -1,12 +1,13 @@
-"""Find the weights that the zoo publishes for a config, and download weights into the cache."""
+"""Find the weights that the zoo publishes for a config, and download from a URL or the Hub."""
 
 import hashlib
 import os
 import re
 import uuid
+from dataclasses import dataclass
 from http.client import HTTPException
-from pathlib import Path
-from typing import IO
+from pathlib import Path, PurePosixPath
+from typing import IO, Self
 from urllib.parse import urlparse
 from urllib.request import Request, urlopen
 
@@ -20,6 +21,9 @@ from odet.storage.files import written_whole
 from odet.storage.mount import full_disk_error, make_writable_folder
 from odet.version import __version__
 
+HUB_PREFIX = "hf://"
+
+_HUB_NAME = re.compile(r"hf://([^/@]+/[^/@]+)(?:@([^/]+))?(?:/(.+))?")
 _HASH_IN_NAME = re.compile(r"-([0-9a-f]{8,})\.pth$")
 _TIMEOUT_SECONDS = 60
 _CHUNK_BYTES = 1 << 20
@@ -101,3 +105,63 @@ def _hash_mismatch(url: str, digest: str) -> str | None:
     if all(entry.weights != url for entry in published_entries().values()):
         return None
     return f"its SHA-256 begins with {digest[: len(named[1])]}, but its name says {named[1]}"
+
+
+@dataclass(frozen=True)
+class HubName:
+    """The parts of `hf://OWNER/REPOSITORY[@REVISION][/FILE]`.
+
+    The methods import the Hub's client, which most runs never need and which is slow to load.
+    """
+
+    text: str
+    repository: str
+    revision: str | None
+    file: str | None
+
+    @classmethod
+    def of(cls, text: str) -> Self:
+        if (parts := _HUB_NAME.fullmatch(text.rstrip("/"))) is None:
+            raise OdetError(
+                "This does not name a Hugging Face repository.",
+                code="missing-checkpoint",
+                where=text,
+                remedy="Write hf://OWNER/REPOSITORY, then optionally @REVISION and /FILE.",
+            )
+        return cls(text, *parts.groups())
+
+    def beside(self, name: str) -> str:
+        """The path of a file in the same folder of the repository as the weights."""
+        return str(PurePosixPath(self.file or "").parent / name)
+
+    def cached(self, *files: str) -> Path | None:
+        from huggingface_hub import try_to_load_from_cache
+
+        found = (try_to_load_from_cache(self.repository, f, revision=self.revision) for f in files)
+        return next((Path(path) for path in found if isinstance(path, str)), None)
+
+    def fetch(self, *files: str) -> Path | None:
+        """The first of these files that the repository has. None if it has none of them."""
+        from huggingface_hub import errors, hf_hub_download
+
+        if cached := self.cached(*files):  # The cache comes first: workers often have no network.
+            return cached
+        for file in files:
+            try:
+                return Path(hf_hub_download(self.repository, file, revision=self.revision))
+            except errors.LocalEntryNotFoundError as error:  # The hub is out of reach.
+                raise self._failure(error) from error
+            except errors.EntryNotFoundError:
+                continue
+            except errors.HfHubHTTPError as error:
+                raise self._failure(error) from error
+        return None
+
+    def _failure(self, error: Exception) -> OdetError:
+        reason = str(error).partition("\n")[0]
+        return OdetError(
+            f"The weights could not be downloaded ({reason}).",
+            code="download-failed",
+            where=self.text,
+            remedy="Check the name and the network, or copy the file here and give its path.",
+        )

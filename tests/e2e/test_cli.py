@@ -17,7 +17,7 @@ OUR_FLAGS = {
     "train": "-o --debug --device --no-data-checks --nproc --odps --overwrite --pdb --strict "
     "--trust-checkpoint --world-size --overfit --max-iters --gpu-memory --no-virtual-gpu "
     + FOR_SPEED,
-    "test": "-o -w --weights --device --nproc --odps --pdb --trust-checkpoint",
+    "test": "-o -w --weights --device --nproc --odps --pdb --trust-checkpoint --split --tile",
 }
 OF_A_TRAINED_MODEL = "-o --cfg-options --pdb --trust-checkpoint -w --weights"
 
@@ -46,14 +46,15 @@ def test_the_flags_are_mmdetections_and_these_few(cli, command):
         ),
         ("check", "-o --cfg-options --images --out --strict"),
         ("configs", "-o --cfg-options --diff --recipe --show"),
-        ("export", f"{OF_A_TRAINED_MODEL} --format --out --images --pictures"),
+        ("export", f"{OF_A_TRAINED_MODEL} --format --out --images --pictures --batch-size"),
         (
             "predict",
-            f"{OF_A_TRAINED_MODEL} --batch-size --device --ids-from --no-draw --out --threshold",
+            f"{OF_A_TRAINED_MODEL} --batch-size --device --ids-from --no-draw --out --threshold "
+            "--tile",
         ),
         ("report", "--out"),
         ("explain", "--config"),
-        ("convert", "--images --link --seed --skip-errors --split"),
+        ("convert", "--images --link --seed --skip-errors --split --format"),
     ],
 )
 def test_the_flags_of_our_own_commands(cli, command, flags):
@@ -65,6 +66,7 @@ def test_the_public_names():
         *("Debug", "DebugMode", "debug_init", "odps_init", "load_config", "rehearse", "train"),
         *("predict", "setup", "OdetError", "TrainingConfig", "__version__"),
         *("Finding", "register_check"),
+        *("Detector", "test", "check", "convert", "export", "report"),
     }
 
 

@@ -9,8 +9,13 @@ import samples
 from helpers import read_json, variant
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image
 from pycocotools.coco import COCO
 from samples import ALL, HEIGHT, NAMES, TRUTH, WIDTH, expected, layout, write
+
+import odet
+from odet.data.annotations import Annotations, ImageRecord, Instance
+from odet.data.formats.coco import write_coco
 
 
 def converted(folder="new"):
@@ -167,3 +172,39 @@ def test_a_mistake_is_named_and_nothing_is_written(cli, arguments, status, cause
     outcome = cli("convert", "data/voc", *arguments.split())
     assert (outcome.status, cause in outcome.output) == (status, True), outcome.output
     assert not Path("new").exists()
+
+
+@pytest.mark.parametrize("file_format", ["yolo", "voc"])
+def test_yolo_and_voc_come_back_with_every_box(file_format):
+    done = odet.convert(layout("roboflow_coco"), "between", format=file_format)
+    assert done.images == {split: len(part) for split, part in TRUTH.items()}
+    assert odet.convert("between", "new").class_names == done.class_names
+    assert converted() == {split: expected(part) for split, part in TRUTH.items()}
+
+
+@pytest.mark.parametrize(("file_format", "boxes"), [("yolo", 2), ("voc", 3)])
+def test_images_with_one_stem_keep_their_own_labels_and_a_crowd_is_reported(
+    cli, file_format, boxes
+):
+    Path("source").mkdir()
+    images = []
+    for width, name in ((40, "a.jpg"), (50, "A.png")):
+        Image.new("RGB", (width, 30), (width * 4, 0, 0)).save(f"source/{name}")
+        images.append(ImageRecord(name, width, 30, [Instance("no: 1", (1, 2, width - 9, 10))]))
+    images[0].instances.append(Instance("no: 1", (0, 15, 20, 15), crowd=True))
+    write_coco(Annotations(["no: 1"], images), Path("source/train.json"))
+    assert "  1 crowds" in cli("convert", "source", "between", "--format", file_format).output
+    odet.convert("between", "new")
+    found = converted()["train"]
+    assert (found["a"][-1], found["A_2"]) == (("no: 1", 1, 2, 32, 12), [("no: 1", 1, 2, 42, 12)])
+    assert sum(map(len, found.values())) == boxes
+
+
+def test_yolo_keeps_polygons_if_every_object_is_one():
+    odet.convert("data/val.json", "between", format="yolo")
+    odet.convert("between", "new")
+    before, after = (
+        [one["segmentation"][0] for one in read_json(file)["annotations"]]
+        for file in ("data/val.json", "new/annotations/instances_val.json")
+    )
+    assert sorted(after) == [pytest.approx(one, abs=0.01) for one in sorted(before)]

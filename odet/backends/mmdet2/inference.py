@@ -1,15 +1,18 @@
-"""Build a trained detector, run it over a dataset or over image files, and use its results."""
+"""Build a trained detector, run it over a dataset or over single images, and use its results."""
 
 import tempfile
 import threading
+import warnings
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn, Self, TypeAlias
 
+import cv2
 import numpy as np
 import torch
 from mmcv import Config
@@ -70,11 +73,15 @@ def build_trained_model(
 
 def class_names(root: Section, saved: Checkpoint) -> list[str]:
     """The checkpoint's class names, or else the config's. Numbers, if there are too few names."""
-    source = inference_source(root)
-    dataset: Any = component_class(source.values, "dataset")
     count = next((head.get("num_classes") for head in class_heads(root)), 1)
-    names = saved.meta.get("CLASSES") or configured_classes(dataset, source)
+    names = saved.meta.get("CLASSES") or inference_classes(root)
     return [str(name) for name in (names if len(names) >= count else range(count))]
+
+
+def inference_classes(root: Section) -> Sequence[str]:
+    """The class names that the config gives, which may be none."""
+    source = inference_source(root)
+    return configured_classes(component_class(source.values, "dataset"), source)
 
 
 def inference_source(root: Section) -> Section:
@@ -110,25 +117,36 @@ def predict(
             with torch.no_grad():
                 batch_results = detect(model, batch, rescale=True)
             after_batch(batch, batch_results)
-            results.extend(map(_with_masks_encoded, batch_results))
+            results.extend(map(with_masks_encoded, batch_results))
     finally:
         for module, training in modes:
             module.training = training
-    if not distributed.is_initialized():
-        return results
-    return _gathered(results, len(loader.dataset), exchange_folder)  # type: ignore[arg-type]
+    return gathered(results, len(loader.dataset), exchange_folder)  # type: ignore[arg-type]
 
 
-def _with_masks_encoded(result: Any) -> Any:
+def with_masks_encoded(result: Any) -> Any:
     if isinstance(result, tuple):
         boxes, masks = result
         return boxes, encode_mask_results(masks)
     if isinstance(result, dict) and "ins_results" in result:
-        return {**result, "ins_results": _with_masks_encoded(tuple(result["ins_results"]))}
+        return {**result, "ins_results": with_masks_encoded(tuple(result["ins_results"]))}
     return result
 
 
-def _gathered(results: list[Any], total: int, exchange_folder: str | None) -> list[Any]:
+def as_result(found: Detections, classes: int) -> Any:
+    """One image's detections in the form in which a detector returns them."""
+    rows = np.column_stack([found.boxes, found.scores]).astype(np.float32)
+    boxes = [rows[found.labels == label] for label in range(classes)]
+    if found.masks is None:
+        return boxes
+    of_class = (np.flatnonzero(found.labels == label) for label in range(classes))
+    return boxes, [[found.masks[row] for row in own] for own in of_class]
+
+
+def gathered(results: list[Any], total: int, exchange_folder: str | None) -> list[Any]:
+    """All ranks' results, on rank 0. Each must have as many."""
+    if not distributed.is_initialized():
+        return results
     if exchange_folder is not None:
         Path(exchange_folder).mkdir(parents=True, exist_ok=True)
         # A folder of our own, because MMDetection deletes the one that it is given.
@@ -168,38 +186,69 @@ def write_in_dataset_format(dataset: Any, results: list[Any], options: Mapping[s
     dataset.format_results(results, **options)
 
 
-# Inference on image files.
+# Inference on single images.
+
+ImageSource: TypeAlias = "Path | np.ndarray | PreparedImage"
+"""A file, BGR bytes, or an image that is decoded already."""
+OnFailure = Callable[[Any, Exception], None]
+
+
+def raise_failure(source: ImageSource, error: Exception) -> NoReturn:
+    raise error
 
 
 @dataclass(frozen=True)
 class PreparedImage:
-    file: Path
+    source: ImageSource
     size: tuple[int, int]
     """The width and height of the image as the pipeline loaded it."""
     pixels: np.ndarray | None
     """Before any other transform. A large image's are not kept: `Predictor.load` has them."""
     sample: dict[str, Any]
+    """What the pipeline has made of it so far."""
 
     @property
     def shapes(self) -> list[torch.Size]:
         """The shape of each input. Test-time augmentation makes several inputs of one image."""
         return [view.data.shape for view in self.sample["img"]]
 
+    @property
+    def reduction(self) -> float:
+        """How many times as long the image's sides are as those of the model's largest input."""
+        return max(self.size) / max(max(shape[-2:]) for shape in self.shapes)
 
-OnFailure = Callable[[Path, Exception], None]
+    def cropped(self, region: tuple[int, int, int, int]) -> Self:
+        """A part of a decoded image, as if it had been loaded from a file of its own."""
+        left, top, right, bottom = region
+        pixels = self.sample["img"][top:bottom, left:right]
+        sample = self.sample | _image_fields(pixels)
+        return replace(self, size=pixels.shape[1::-1], pixels=pixels, sample=sample)
+
+
+def _image_fields(pixels: np.ndarray) -> dict[str, Any]:
+    lists = {"img_fields": ["img"], "bbox_fields": [], "mask_fields": [], "seg_fields": []}
+    return {"img": pixels, "img_shape": pixels.shape, "ori_shape": pixels.shape, **lists}
 
 
 class Predictor:
-    """Runs a model on image files, through the test pipeline of its config."""
+    """Runs a model on images, through the test pipeline of its config."""
 
     def __init__(self, root: Section, model: OnDevice) -> None:
-        steps = for_batches(plain(inference_source(root).get("pipeline")))
+        with warnings.catch_warnings(action="ignore"):  # It advises the change that it makes.
+            steps = for_batches(plain(inference_source(root).get("pipeline")))
         self._load, self._transform = Compose(steps[:1]), Compose(steps[1:])
         self._model = model.eval()
         self._large_image = threading.Lock()
 
+    @property
+    def input_proportion(self) -> float:
+        """The shorter side over the longer of the size to which images are resized, or else 1."""
+        scales = (getattr(step, "img_scale", None) for step in self._transform.transforms)
+        sides = np.atleast_1d(next(filter(None, scales), [1])[0])  # It may be a mere factor.
+        return float(sides.min() / sides.max())
+
     def run(
-        self, files: Iterable[Path], batch_size: int, on_failure: OnFailure
+        self, sources: Iterable[ImageSource], batch_size: int, on_failure: OnFailure = raise_failure
     ) -> Iterator[tuple[PreparedImage, Detections]]:
         """An image that fails for any reason goes to `on_failure`, and the others go on.
 
@@ -207,7 +256,7 @@ class Predictor:
         """
         batch: list[PreparedImage] = []
         batch_size = largest_test_batch(batch_size)
-        for image in self._prefetched(files, batch_size, on_failure):
+        for image in self._prefetched(sources, batch_size, on_failure):
             shapes = image.shapes
             stays_alone = len(shapes) > 1 or image.pixels is None  # Its masks would be large too.
             if batch and (len(batch) == batch_size or stays_alone or shapes != batch[0].shapes):
@@ -217,11 +266,16 @@ class Predictor:
         if batch:
             yield from self._detect_each(batch, on_failure)
 
-    def prepare(self, file: Path) -> PreparedImage:
-        with self._loaded(file) as loaded:
+    def decode(self, source: ImageSource) -> PreparedImage:
+        """Take only the pipeline's first step, which loads the image."""
+        with self._loaded(source) as loaded:
+            return PreparedImage(source, loaded["img"].shape[1::-1], loaded["img"], loaded)
+
+    def prepare(self, source: ImageSource) -> PreparedImage:
+        with self._loaded(source) as loaded:
             pixels = loaded["img"]
             kept = None if pixels.shape[0] * pixels.shape[1] > _LARGE else pixels.copy()
-            return PreparedImage(file, pixels.shape[1::-1], kept, self._transform(loaded))
+            return PreparedImage(source, pixels.shape[1::-1], kept, self._transform(loaded))
 
     @contextmanager
     def load(self, image: PreparedImage) -> Iterator[np.ndarray]:
@@ -229,11 +283,29 @@ class Predictor:
         if image.pixels is not None:
             yield image.pixels
             return
-        with self._loaded(image.file) as loaded:
+        with self._loaded(image.source) as loaded:
             yield loaded["img"]
 
+    def _loaded(self, source: ImageSource) -> AbstractContextManager[dict[str, Any]]:
+        """The sample after the pipeline's first step. Later steps may change it in place."""
+        if isinstance(source, Path):
+            return self._loaded_file(source)
+        if isinstance(source, PreparedImage):
+            return nullcontext(source.sample | _image_fields(source.sample["img"].copy()))
+        names = {"filename": None, "ori_filename": None}
+        return nullcontext(names | _image_fields(self._as_if_loaded(source)))
+
+    def _as_if_loaded(self, bgr: np.ndarray) -> np.ndarray:
+        """A copy in the form that the pipeline's loader would give to a file of these pixels."""
+        (loader,) = self._load.transforms
+        if getattr(loader, "color_type", "color").startswith("grayscale"):
+            bgr = cv2.cvtColor(bgr, cv2.COLOR_BGR2GRAY)
+        elif getattr(loader, "channel_order", "bgr") == "rgb":
+            bgr = bgr[..., ::-1]
+        return bgr.astype(np.float32 if getattr(loader, "to_float32", False) else np.uint8, "C")
+
     @contextmanager
-    def _loaded(self, file: Path) -> Iterator[dict[str, Any]]:
+    def _loaded_file(self, file: Path) -> Iterator[dict[str, Any]]:
         """Only one large image is in memory at a time."""
         fields: dict[str, Any] = {"bbox_fields": [], "mask_fields": [], "seg_fields": []}
         with _naming_damage(file), open_image(str(file)) as stream:
@@ -256,29 +328,31 @@ class Predictor:
             return zip(batch, self.detect(batch), strict=True)
         except Exception as error:
             if len(batch) == 1:
-                on_failure(batch[0].file, error)
+                on_failure(batch[0].source, error)
                 return ()
         return [pair for image in batch for pair in self._detect_each([image], on_failure)]
 
     def _prefetched(
-        self, files: Iterable[Path], ahead: int, on_failure: OnFailure
+        self, sources: Iterable[ImageSource], ahead: int, on_failure: OnFailure
     ) -> Iterator[PreparedImage]:
         """Prepare images in threads, and only `ahead` in advance, so that memory stays bounded."""
-        pending: deque[tuple[Path, Future[PreparedImage]]] = deque()
+        pending: deque[tuple[ImageSource, Callable[[], PreparedImage]]] = deque()
 
         def take_all_but(count: int) -> Iterator[PreparedImage]:
             while len(pending) > count:
-                file, future = pending.popleft()
+                source, wait = pending.popleft()
                 try:
-                    image = future.result()
+                    image = wait()
                 except Exception as error:
-                    on_failure(file, error)
+                    on_failure(source, error)
                 else:
                     yield image
 
+        is_alone = isinstance(sources, Sequence) and len(sources) == 1  # A thread would only cost.
         with ThreadPoolExecutor(_LOADING_THREADS) as pool:
-            for file in files:
-                pending.append((file, pool.submit(self.prepare, file)))
+            for source in sources:
+                prepare = partial(self.prepare, source)
+                pending.append((source, prepare if is_alone else pool.submit(prepare).result))
                 yield from take_all_but(ahead)
             yield from take_all_but(0)
 

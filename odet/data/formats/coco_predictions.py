@@ -66,12 +66,24 @@ class Ids:
 class PredictionWriter:
     def __init__(self, ids: Ids, images: IO[str], annotations: IO[str]) -> None:
         self._ids, self._images, self._annotations = ids, images, annotations
-        self.images = self.detections = 0
+        self.images = self.frames = self.detections = 0
 
     def add(self, file: Path, name: str, size: tuple[int, int], found: Detections) -> None:
         image = {"id": self._ids.images[file], "file_name": name}
-        _append(self._images, image | {"width": size[0], "height": size[1]}, self.images)
+        self._add(image, size, found)
         self.images += 1
+
+    def add_frame(
+        self, name: str, index: int, seconds: float, size: tuple[int, int], found: Detections
+    ) -> None:
+        """A frame of a video is an image of its own. The ids of frames follow those of files."""
+        image = {"id": len(self._ids.images) + self.frames + 1, "file_name": name}
+        self._add(image | {"frame": index, "time": seconds}, size, found)
+        self.frames += 1
+
+    def _add(self, image: Record, size: tuple[int, int], found: Detections) -> None:
+        sides = {"width": size[0], "height": size[1]}
+        _append(self._images, image | sides, self.images + self.frames)
         for row, (left, top, right, bottom) in enumerate(found.boxes.tolist()):
             record = {
                 "id": self.detections + 1,

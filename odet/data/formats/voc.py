@@ -122,7 +122,9 @@ def _element(image: ImageRecord, folder: str | None) -> etree._Element:
     for instance in image.instances:
         entry = etree.SubElement(root, "object")
         _add_fields(entry, name=instance.class_name, difficult=int(instance.difficult))
-        corners = dict(zip(_CORNERS, instance.corners, strict=True))
+        # Many readers take a corner with int(), which refuses "12.0".
+        values = (int(one) if float(one).is_integer() else one for one in instance.corners)
+        corners = dict(zip(_CORNERS, values, strict=True))
         _add_fields(etree.SubElement(entry, "bndbox"), **corners)
     return root
 

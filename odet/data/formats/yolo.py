@@ -1,11 +1,15 @@
-"""Read YOLO labels: one line for each object, in fractions of the image after EXIF rotation."""
+"""Read and write YOLO labels: a line an object, in fractions of the image after EXIF rotation."""
 
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from odet.data.annotations import ImageRecord, Instance
+from odet.data.names import role_of
 from odet.data.parsing import number, numbered_lines
 from odet.data.problems import BAD_RECORD, FaultTally, FaultType
 
@@ -95,3 +99,34 @@ def _instance(name: str, values: list[float], image: ImageRecord, place: str) ->
     if is_box:
         return Instance.between(name, pixels, place=place)
     return Instance.outlined(name, [pixels], place=place)
+
+
+def has_outline(instance: Instance) -> bool:
+    """Whether its mask is one polygon, which is all that a line can hold."""
+    return isinstance(mask := instance.mask, list) and len(mask) == 1 and len(mask[0]) >= 6
+
+
+def write_yolo_file(
+    file: Path, image: ImageRecord, labels: Mapping[str, int], *, as_polygons: bool
+) -> None:
+    """An image without objects gets an empty file, which marks it as background."""
+    sides, lines = (image.width, image.height), []
+    for instance in image.instances:
+        left, top, width, height = instance.box
+        box = left + width / 2, top + height / 2, width, height
+        pixels = instance.mask[0] if as_polygons else box
+        fractions = (f"{value / sides[index % 2]:.8f}" for index, value in enumerate(pixels))
+        lines.append(f"{labels[instance.class_name]} {' '.join(fractions)}\n")
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text("".join(lines), encoding="ascii", newline="\n")
+
+
+def write_data_yaml(file: Path, classes: Sequence[str], folders: Mapping[str, Path]) -> None:
+    """`folders` has each split's images. Ultralytics knows only `train`, `val` and `test`."""
+    settings: dict[str, Any] = {}
+    for split, folder in folders.items():
+        role = role_of(split)
+        key = split if role is None or role in folders or role in settings else role
+        settings[key] = folder.as_posix()
+    settings["names"] = dict(enumerate(classes))
+    file.write_text(yaml.safe_dump(settings, allow_unicode=True, sort_keys=False), encoding="utf-8")

@@ -18,5 +18,6 @@ def failures_as_not_exportable(reason: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        first_line = describe(error).partition("\n")[0][:300]
+        # The exporter's own error names only the step that failed.
+        first_line = describe(error.__cause__ or error).partition("\n")[0][:300]
         raise not_exportable(f"{reason} ({first_line})") from error

@@ -5,31 +5,39 @@ boxes. A trace cannot branch on data, and many operators fail on an empty tensor
 filtered out: it gets the score `REJECTED`, and the final NMS drops it.
 """
 
+import logging
+import math
 import sys
 import warnings
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import numpy as np
 import torch
-import torchvision
 from mmcv.ops import RoIAlign
 from mmdet import models
 from mmdet.models.dense_heads.base_dense_head import BaseDenseHead
 from mmdet.models.roi_heads import SingleRoIExtractor
 from mmdet.models.roi_heads.mask_heads.fcn_mask_head import _do_paste_mask
 from torch import Tensor, nn
-from torch.autograd import Function
+from torch.onnx.ops import symbolic
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 from odet.backends.mmdet2.available import class_or_empty
 from odet.backends.mmdet2.onnx import failures_as_not_exportable, not_exportable
 
-OPSET = 17
+OPSET = 18
 INPUTS = ("image", "resized_size", "original_size")
 OUTPUTS = ("boxes", "scores", "labels", "masks")
+IMAGE_INDICES = "image_indices"
+
+# A trace takes a side of 1 for a constant, so the coarsest feature map must be larger than that.
+_TRACED_SIZE = (416, 608)
 
 REJECTED = -1.0
 _NMS_SCORE_THRESHOLD = -1e-6  # It keeps a score of 0, and drops `REJECTED`.
@@ -39,18 +47,40 @@ Candidates = tuple[Tensor, Tensor, Tensor]
 
 
 class Graph(nn.Module):
-    """Takes `INPUTS` and returns `OUTPUTS`. Raises `OdetError` for an unsupported detector."""
+    """Takes `INPUTS` and returns `outputs`. Raises `OdetError` for an unsupported detector.
 
-    def __init__(self, detector: Any) -> None:
+    With a `batch_size`, each input has a row for each image, and `IMAGE_INDICES` is returned too.
+    """
+
+    def __init__(self, detector: Any, batch_size: int | None = None) -> None:
         super().__init__()
-        self.detector = detector
+        self.detector, self.batch_size = detector, batch_size
         self._candidates, self._test_cfg = _decoder_for(detector)
         self.has_masks = bool(getattr(detector, "with_mask", False))
+        self.outputs = [*(OUTPUTS if self.has_masks else OUTPUTS[:-1])]
+        self.outputs += [IMAGE_INDICES] if batch_size else []
         _require_standard_operators(detector)
 
     def forward(self, image: Tensor, size: Tensor, original_size: Tensor) -> tuple[Tensor, ...]:
         features = self.detector.extract_feat(image)
-        boxes, scores, labels = self._candidates(self.detector, features, size)
+        dense_head = getattr(self.detector, "rpn_head", None) or self.detector.bbox_head
+        maps = dense_head(features)
+        if not self.batch_size:
+            return self._detect(features, maps, size, original_size)
+        found = []
+        for index in range(self.batch_size):
+            own_row = itemgetter(slice(index, index + 1))
+            own_features, own_maps = tree_map_only(Tensor, own_row, (features, maps))
+            columns = self._detect(own_features, own_maps, size[index], original_size[index])
+            found.append((*columns, torch.full_like(columns[2], index)))
+        return tuple(torch.cat(column) for column in zip(*found, strict=True))
+
+    def _detect(
+        self, features: Any, maps: Any, size: Tensor, original_size: Tensor
+    ) -> tuple[Tensor, ...]:
+        """One image's detections. `maps` are the outputs of its dense head."""
+        with _ClampingToTensors():
+            boxes, scores, labels = self._candidates(self.detector, features, maps, size)
         scale = (size / original_size).flip(0).repeat(2)
         boxes = boxes / scale
         kept = _batched_nms(boxes, scores, labels, self._test_cfg)
@@ -59,26 +89,36 @@ class Graph(nn.Module):
             return found
         return (*found, _masks(self.detector.roi_head, features, found[0] * scale, found[2]))
 
-    def write(self, file: Path, example_inputs: list[np.ndarray]) -> None:
-        """Trace the module on the example, and write a graph that takes any image size."""
-        outputs = OUTPUTS if self.has_masks else OUTPUTS[:-1]
-        axes = {"image": {2: "height", 3: "width"}} | {name: {0: "detections"} for name in outputs}
-        with (
-            failures_as_not_exportable("tracing it failed"),
-            torch.no_grad(),
-            warnings.catch_warnings(action="ignore"),
-            patch.object(torch._C, "_jit_onnx_log"),  # A failure would print the whole graph.
-        ):
-            torch.onnx.export(
-                self.eval(),
-                tuple(map(torch.from_numpy, example_inputs)),
-                file,
-                input_names=INPUTS,
-                output_names=outputs,
-                dynamic_axes=axes,
-                opset_version=OPSET,
-                dynamo=False,  # MMDetection's box coders have ONNX branches for this exporter only.
+    def write(self, file: Path, side_multiple: int) -> None:
+        """Write a graph that takes images whose sides are any multiples of `side_multiple`."""
+        step = math.lcm(side_multiple, 32)
+        shape = [math.ceil(side / step) * step for side in _TRACED_SIZE]
+        sizes = torch.tensor([shape] * self.batch_size if self.batch_size else shape).float()
+        example = torch.zeros(self.batch_size or 1, 3, *shape), sizes, sizes.clone()
+        sides = dict.fromkeys((2, 3), torch.export.Dim.AUTO)
+        with failures_as_not_exportable("tracing it failed"), torch.no_grad(), _quietly():
+            program = torch.export.export(
+                self.eval(), example, dynamic_shapes=(sides, None, None), strict=False
             )
+            exported: Any = torch.onnx.export(
+                program,
+                input_names=INPUTS,
+                output_names=self.outputs,
+                opset_version=OPSET,
+                dynamo=True,
+                verbose=False,
+            )
+            exported.save(file, external_data=False)
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporter warns of its own internals, which the user can do nothing about."""
+    logger = logging.getLogger("torch.onnx")
+    with warnings.catch_warnings(action="ignore"), ExitStack() as undo:
+        undo.callback(logger.setLevel, logger.level)
+        logger.setLevel(logging.ERROR)
+        yield
 
 
 def paste_mask(
@@ -145,23 +185,22 @@ def _require_standard_operators(detector: Any) -> None:
 # The candidates of each kind of detector.
 
 
-def _dense_candidates(detector: Any, features: Any, size: Tensor) -> Candidates:
+def _dense_candidates(detector: Any, features: Any, maps: Any, size: Tensor) -> Candidates:
     head, meta = detector.bbox_head, {"img_shape": size, "scale_factor": None}
     with ExitStack() as undo:
         for module in {sys.modules[base.__module__] for base in type(head).__mro__}:
             if hasattr(module, "filter_scores_and_topk"):
                 undo.enter_context(patch.object(module, "filter_scores_and_topk", _top_candidates))
-        return head.get_bboxes(*head(features), img_metas=[meta], with_nms=False)[0]
+        return head.get_bboxes(*maps, img_metas=[meta], with_nms=False)[0]
 
 
-def _yolox_candidates(detector: Any, features: Any, size: Tensor) -> Candidates:
+def _yolox_candidates(detector: Any, features: Any, maps: Any, size: Tensor) -> Candidates:
     head = detector.bbox_head
-    outputs = head(features)
-    shapes = [level.shape[2:] for level in outputs[0]]
+    shapes = [level.shape[2:] for level in maps[0]]
     priors = torch.cat(head.prior_generator.grid_priors(shapes, device="cpu", with_stride=True))
     classes, offsets, objectness = (
         torch.cat([_flat(level, channels) for level in levels])
-        for levels, channels in zip(outputs, (head.cls_out_channels, 4, 1), strict=True)
+        for levels, channels in zip(maps, (head.cls_out_channels, 4, 1), strict=True)
     )
     scores, labels = classes.sigmoid().max(1)
     scores = scores * objectness[:, 0].sigmoid()
@@ -169,8 +208,8 @@ def _yolox_candidates(detector: Any, features: Any, size: Tensor) -> Candidates:
     return boxes, scores.where(scores >= head.test_cfg.score_thr, REJECTED), labels
 
 
-def _two_stage_candidates(detector: Any, features: Any, size: Tensor) -> Candidates:
-    roi_head, proposals = detector.roi_head, _proposals(detector.rpn_head, features, size)
+def _two_stage_candidates(detector: Any, features: Any, maps: Any, size: Tensor) -> Candidates:
+    roi_head, proposals = detector.roi_head, _proposals(detector.rpn_head, maps, size)
     head, classes = roi_head.bbox_head, roi_head.bbox_head.num_classes
     outputs = head(_roi_features(roi_head, roi_head.bbox_roi_extractor, features, proposals))
     boxes, scores = head.get_bboxes(nn.functional.pad(proposals, (1, 0)), *outputs, size, None)
@@ -181,8 +220,8 @@ def _two_stage_candidates(detector: Any, features: Any, size: Tensor) -> Candida
     return boxes.reshape(-1, 4), scores.flatten(), labels.flatten()
 
 
-def _proposals(head: Any, features: Any, size: Tensor) -> Tensor:
-    test_cfg, (logits, offsets) = head.test_cfg, head(features)
+def _proposals(head: Any, maps: Any, size: Tensor) -> Tensor:
+    test_cfg, (logits, offsets) = head.test_cfg, maps
     anchors = head.prior_generator.grid_priors([level.shape[2:] for level in logits], device="cpu")
     by_level = []
     for level in range(len(logits)):
@@ -221,18 +260,15 @@ def _flat(maps: Tensor, channels: int) -> Tensor:
 # Traceable forms of the operators of MMCV and MMDetection.
 
 
-class _Nms(Function):
-    @staticmethod
-    def forward(ctx: Any, boxes: Tensor, scores: Tensor, iou: float, limit: int) -> Tensor:
-        (rows,) = torch.nonzero(scores[0, 0] > _NMS_SCORE_THRESHOLD, as_tuple=True)
-        kept = rows[torchvision.ops.nms(boxes[0, rows], scores[0, 0, rows], iou)][:limit]
-        return nn.functional.pad(kept[:, None], (2, 0))  # ONNX gives image, class and row.
+class _ClampingToTensors(TorchFunctionMode):
+    """Box coders clamp between 0 and a side of the image. Here that side is a tensor, and an
+    export cannot mix the two kinds of bound."""
 
-    @staticmethod
-    def symbolic(graph: Any, boxes: Any, scores: Any, iou: float, limit: int) -> Any:
-        values = limit, iou, _NMS_SCORE_THRESHOLD
-        constants = (graph.op("Constant", value_t=torch.tensor([value])) for value in values)
-        return graph.op("NonMaxSuppression", boxes, scores, *constants)
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in (Tensor.clamp, Tensor.clamp_) and isinstance(kwargs.get("max"), Tensor):
+            kwargs = kwargs | {"min": torch.full_like(kwargs["max"], kwargs.get("min", -torch.inf))}
+        return func(*args, **kwargs)
 
 
 def _batched_nms(boxes: Tensor, scores: Tensor, groups: Tensor, test_cfg: Any) -> Tensor:
@@ -242,13 +278,20 @@ def _batched_nms(boxes: Tensor, scores: Tensor, groups: Tensor, test_cfg: Any) -
         offset = (boxes.amax(1) * (scores >= 0)).max() + 1
         boxes = boxes + (groups.to(boxes.dtype) * offset)[:, None]
     iou = float(nms.get("iou_threshold", nms.get("iou_thr")))
-    return _Nms.apply(boxes[None], scores[None, None], iou, limit if limit > 0 else 2**31)[:, 2]
+    settings = limit if limit > 0 else 2**31, iou, _NMS_SCORE_THRESHOLD
+    inputs = boxes[None], scores[None, None], *(torch.tensor([value]) for value in settings)
+    # The trace needs only a symbol for the number of rows, which varies. The graph ignores both
+    # its value and the check, which lets layers that follow be traced.
+    count: Any = (scores >= 0).sum().item()
+    torch._check(count > 0)
+    kept = symbolic("NonMaxSuppression", inputs, dtype=torch.int64, shape=(count, 3))
+    return kept[:, 2]  # ONNX gives image, class and row.
 
 
 def _topk(scores: Tensor, limit: int) -> tuple[Tensor, Tensor]:
     """Like `Tensor.topk`, but a `limit` below 1 or above the number of scores gives them all."""
-    count: Any = torch._shape_as_tensor(scores)[0]
-    return scores.topk(count.clamp(max=limit) if limit > 0 else count)
+    count = scores.shape[0]
+    return scores.topk(torch.sym_min(count, limit) if limit > 0 else count)
 
 
 def _top_candidates(
@@ -262,23 +305,17 @@ def _top_candidates(
     return best.where(best > threshold, REJECTED), indices - rows * classes, rows, kept
 
 
-class _RoIAlign(Function):
-    @staticmethod
-    def forward(ctx: Any, features: Tensor, boxes: Tensor, images: Tensor, layer: Any) -> Tensor:
-        settings = layer.output_size, layer.spatial_scale, layer.sampling_ratio, layer.aligned
-        return torchvision.ops.roi_align(features, [boxes], *settings)
-
-    @staticmethod
-    def symbolic(graph: Any, features: Any, boxes: Any, images: Any, layer: Any) -> Any:
-        return graph.op(
-            "RoiAlign",
-            *(features, boxes, images),
-            output_height_i=layer.output_size[0],
-            output_width_i=layer.output_size[1],
-            spatial_scale_f=layer.spatial_scale,
-            sampling_ratio_i=layer.sampling_ratio,
-            coordinate_transformation_mode_s="half_pixel" if layer.aligned else "output_half_pixel",
-        )
+def _roi_align(layer: Any, features: Tensor, boxes: Tensor, images: Tensor) -> Tensor:
+    height, width = layer.output_size
+    settings = {
+        "output_height": height,
+        "output_width": width,
+        "spatial_scale": layer.spatial_scale,
+        "sampling_ratio": layer.sampling_ratio,
+        "coordinate_transformation_mode": "half_pixel" if layer.aligned else "output_half_pixel",
+    }
+    shape = boxes.shape[0], features.shape[1], height, width
+    return symbolic("RoiAlign", (features, boxes, images), settings, dtype=boxes.dtype, shape=shape)
 
 
 def _pool_rois(extractor: Any, features: list[Tensor], boxes: Tensor) -> Tensor:
@@ -288,6 +325,6 @@ def _pool_rois(extractor: Any, features: list[Tensor], boxes: Tensor) -> Tensor:
     for level, layer in enumerate(extractor.roi_layers):
         is_at_level = (levels == level).to(boxes.dtype)
         # The boxes of other levels shrink to a point, which takes almost no time to pool.
-        pooled = _RoIAlign.apply(features[level], boxes * is_at_level[:, None], levels * 0, layer)
+        pooled = _roi_align(layer, features[level], boxes * is_at_level[:, None], levels * 0)
         total = total + pooled * is_at_level[:, None, None, None]
     return total

@@ -20,7 +20,7 @@ from torchvision import models
 
 from odet.diagnostics.findings import OdetError, path_remedy
 from odet.storage.checkpoints import require_intact
-from odet.storage.downloads import cache_file, download
+from odet.storage.downloads import HubName, cache_file, download
 from odet.storage.files import can_delete_open_files
 
 _trusted = ContextVar("trusted", default=False)
@@ -30,7 +30,6 @@ _on_absent: ContextVar[Callable[[str, Exception], None] | None] = ContextVar("ab
 load_existing = CheckpointLoader.load_checkpoint
 _stock_load_state_dict = mmcv_checkpoint.load_state_dict
 
-_HUB_NAME = re.compile(r"hf://(?P<repo>[^/@]+/[^/@]+)(@(?P<revision>[^/]+))?(/(?P<file>.+))?")
 _HUB_DEFAULT_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
@@ -163,48 +162,15 @@ def _load_url(url: str, model_dir: str | None = None, map_location: Any = None) 
 
 def load_from_hub(filename: str, map_location: Any = None) -> Any:
     """Load `hf://OWNER/REPOSITORY[@REVISION][/FILE]`."""
-    # Imported here because most runs never need it, and it is slow to load.
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
-
-    name = _HUB_NAME.fullmatch(filename.rstrip("/"))
-    if name is None:
+    name = HubName.of(filename)
+    files = [name.file] if name.file else _HUB_DEFAULT_FILES
+    if not (_downloads.get() or name.cached(*files)):
+        raise NotDownloadedError(filename)
+    if (path := name.fetch(*files)) is None:
         raise OdetError(
-            "This does not name a Hugging Face repository.",
+            f"The repository has no {' or '.join(files)}.",
             code="missing-checkpoint",
             where=filename,
-            remedy="Write hf://OWNER/REPOSITORY, then optionally @REVISION and /FILE.",
+            remedy=f"Name the weights' file: hf://{name.repository}/FILE.",
         )
-    repo, revision = name["repo"], name["revision"]
-    files = [name["file"]] if name["file"] else _HUB_DEFAULT_FILES
-    # The cache comes first: workers often have no network.
-    for file in files:
-        if isinstance(cached := try_to_load_from_cache(repo, file, revision=revision), str):
-            return load_from_local(cached, map_location)
-    if not _downloads.get():
-        raise NotDownloadedError(filename)
-    for file in files:
-        try:
-            path = hf_hub_download(repo, file, revision=revision)
-        except errors.LocalEntryNotFoundError as error:  # The hub is out of reach.
-            raise _download_failure(filename, error) from error
-        except errors.EntryNotFoundError:
-            continue
-        except errors.HfHubHTTPError as error:
-            raise _download_failure(filename, error) from error
-        return load_from_local(path, map_location)
-    raise OdetError(
-        f"The repository has no {' or '.join(files)}.",
-        code="missing-checkpoint",
-        where=filename,
-        remedy=f"Name the weights' file: hf://{repo}/FILE.",
-    )
-
-
-def _download_failure(name: str, error: Exception) -> OdetError:
-    reason = str(error).partition("\n")[0]
-    return OdetError(
-        f"The weights could not be downloaded ({reason}).",
-        code="download-failed",
-        where=name,
-        remedy="Check the name and the network, or copy the file here and give its path.",
-    )
+    return load_from_local(path, map_location)

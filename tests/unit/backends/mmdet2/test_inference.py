@@ -29,7 +29,6 @@ class DetectsNothing(nn.Module):
         return [[np.zeros((0, 5))]] * self.batch_sizes[-1]
 
 
-@pytest.mark.filterwarnings("ignore:.*ImageToTensor")
 def test_batches_hold_one_shape_and_an_unreadable_file_is_skipped():
     files, model, errors = [Path(f"{number}.png") for number in range(5)], DetectsNothing(), []
     for file, width in zip(files, (8, 8, 8, 16, 16), strict=True):
@@ -41,10 +40,22 @@ def test_batches_hold_one_shape_and_an_unreadable_file_is_skipped():
     done = predictor.run(
         [files[0], Path("broken.png"), *files[1:]], 2, lambda _, error: errors.append(error)
     )
-    assert [image.file for image, _ in done] == files
+    assert [image.source for image, _ in done] == files
     assert model.batch_sizes == [2, 1, 2]
     found = [(error.finding.cause, error.finding.where) for error in errors]
     assert found == [("damaged-picture", "broken.png")]
+
+
+@pytest.mark.parametrize(
+    "loader", [{}, {"channel_order": "rgb"}, {"color_type": "grayscale"}, {"to_float32": True}]
+)
+def test_an_array_is_loaded_as_its_file_would_be(loader):
+    cv2.imwrite("a.bmp", bgr := np.random.default_rng(0).integers(0, 256, (4, 6, 3), np.uint8))
+    test = {"type": "CocoDataset", "pipeline": [PIPELINE[0] | loader, PIPELINE[1]]}
+    predictor = Predictor(Section({"data": {"test": test}}), DetectsNothing())
+    of_file, of_array = (predictor.decode(source).pixels for source in (Path("a.bmp"), bgr))
+    assert of_array.dtype == of_file.dtype
+    np.testing.assert_allclose(of_array.astype(float), of_file, atol=1)
 
 
 def test_the_pipeline_is_that_of_test_or_else_of_val():

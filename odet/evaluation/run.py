@@ -1,0 +1,261 @@
+"""`odet test`: run a trained model on a split, and evaluate, save or draw its results."""
+
+import logging
+import math
+import pickle
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from odet.backends.mmdet2.datasets import build_evaluation_split, image_file, label_names
+from odet.backends.mmdet2.debug_flags import apply_flags
+from odet.backends.mmdet2.evaluation import evaluation_options
+from odet.backends.mmdet2.hooks import numeric_metrics
+from odet.backends.mmdet2.inference import (
+    as_result,
+    batch_images,
+    build_trained_model,
+    gathered,
+    inference_source,
+    predict,
+    show_result,
+    with_masks_encoded,
+    write_in_dataset_format,
+)
+from odet.backends.mmdet2.loader import build_loader
+from odet.backends.mmdet2.log import logging_to
+from odet.backends.mmdet2.model import OnDevice
+from odet.backends.mmdet2.patches.evaluation import keeping_class_metrics
+from odet.backends.mmdet2.speed.fast_pipeline import speed_up
+from odet.checks.pipeline.fast_loader import slow_pipelines
+from odet.checks.requirements import (
+    check_same_labels,
+    require_data,
+    require_images,
+    require_sections,
+)
+from odet.config.extras import extras_of
+from odet.config.sections import Section, plain
+from odet.config.splits import sources
+from odet.data.built_datasets import built_sources
+from odet.diagnostics.findings import UsageError
+from odet.distributed.launchers import rank, world_size
+from odet.evaluation.classes import by_class, show_classes
+from odet.evaluation.request import Evaluation, EvaluationRequest
+from odet.framework import Config
+from odet.inference.model import LoadedModel
+from odet.inference.trained import TrainedModel
+from odet.reporting.errors_page import write_errors_page
+from odet.reporting.run_files import class_ap_of
+from odet.reporting.terminal import metrics_text, progress_counter, say, show_finding
+from odet.runtime.options import Options
+from odet.runtime.session import real_session, timestamp
+from odet.storage.files import write_json
+from odet.storage.mount import folder_for_writing, make_writable_folder
+from odet.training.analysis import Analysis
+
+FORMAT_VERSION = 1
+"""The version of `eval_<time>.json`."""
+
+Show = Callable[[str, str, Any], None]
+"""Shows or draws a result, given the image's file and its name in the annotations."""
+
+_log = logging.getLogger("mmdet")  # The name that stock MMDetection's logs have.
+
+
+def run_test(
+    cfg: Config, trained: TrainedModel, request: EvaluationRequest, options: Options
+) -> Evaluation:
+    root = Section.of(cfg)
+    with real_session(cfg, options) as device:
+        require_sections(root, "model", f"data.{request.split}")
+        _use_as_test_split(root, request.split)
+        apply_flags(root)
+        require_data(root, ["test"])
+        if request.show_dir:
+            make_writable_folder(request.show_dir)
+        if request.pickle_file:
+            make_writable_folder(request.pickle_file.parent)
+
+        stem = f"eval_{timestamp()}"
+        with (
+            # Only --work-dir asks for files. The config's `work_dir` belongs to the training run.
+            folder_for_writing(options.run_folder(""))
+            if options.work_dir
+            else nullcontext() as folder,
+            logging_to(folder and folder / f"{stem}.log", cfg.get("log_level", "INFO")),
+        ):
+            saved = trained.read(cfg)
+            dataset = build_evaluation_split(cfg, "test")
+            require_images(dataset, "test")
+            say(f"Testing {saved.name} on {len(dataset):,} images of {_dataset_name(root)}.")
+            in_tiles = None
+            if request.settings.tile:
+                in_tiles = LoadedModel(
+                    cfg, saved, device, request.settings, fuse_bn=request.fuse_bn
+                )
+                model = in_tiles.network
+            else:
+                model = build_trained_model(cfg, saved, device, fuse_bn=request.fuse_bn)
+            model.module.CLASSES = saved.meta.get("CLASSES") or label_names(dataset)
+            for finding in check_same_labels(model.module.CLASSES, saved.name, dataset, "test"):
+                show_finding(finding)
+            show = _shower(model, dataset, request)
+            if in_tiles:
+                results = _predict_in_tiles(in_tiles, dataset, show, request)
+            else:
+                results = _predict(model, cfg, dataset, show, request)
+            if rank() != 0:
+                return Evaluation()
+            _write_results(results, dataset, request)
+            if not request.wants_metrics:
+                return Evaluation()
+            done = _evaluate(results, dataset, cfg, request, saved.name, folder and folder / stem)
+        page = done.page and options.run_folder("") / done.page.name  # A bucket has it only now.
+        return replace(done, page=page)
+
+
+def _use_as_test_split(root: Section, split: str) -> None:
+    """Training images get the test pipeline, and lose the wrappers that repeat or mix them."""
+    if split == "val":
+        root.ensure("data").set("test", plain(root.get("data")["val"]))
+    elif split == "train":
+        pipeline = inference_source(root).get("pipeline")
+        parts = [plain({**one.values, "pipeline": pipeline}) for one in sources(root, split)]
+        root.ensure("data").set("test", parts if len(parts) > 1 else parts[0])
+
+
+def _dataset_name(root: Section) -> str:
+    """The annotation file, or for a recipe's data folder, the splits of it that are tested."""
+    source = sources(root, "test")[0]
+    selection = source.get("folder_split", {})
+    if not (splits := " and ".join(selection.get("names", ()))):
+        return str(source.get("ann_file"))
+    part = "the held-out part of " if selection.get("only") else ""
+    return f"{part}{splits}, in {source.get('ann_file')}"
+
+
+def _predict(
+    model: OnDevice, cfg: Config, dataset: Any, show: Show | None, request: EvaluationRequest
+) -> list[Any]:
+    for finding in slow_pipelines(Section.of(cfg), [("test", dataset)]):
+        show_finding(finding)
+    if extras_of(Section.of(cfg)).fast_loader:
+        speed_up(dataset, model.output_device)
+    loader = build_loader(cfg, "test", dataset)
+    with progress_counter("test", len(loader)) as advance:
+
+        def after_batch(batch: dict[str, Any], results: list[Any]) -> None:
+            advance()
+            if show:
+                for (image, name), result in zip(batch_images(batch), results, strict=True):
+                    show(image, name, result)
+
+        return predict(model, loader, after_batch, request.exchange_folder)
+
+
+def _predict_in_tiles(
+    model: LoadedModel, dataset: Any, show: Show | None, request: EvaluationRequest
+) -> list[Any]:
+    images = [
+        (image_file(source, info), info.get("img_info", info)["filename"])
+        for source in built_sources(dataset)
+        for info in source.data_infos
+    ]
+    # As a loader's sampler does it: ranks take images in turn, and repeats fill the last round.
+    turns = range(rank(), math.ceil(len(images) / world_size()) * world_size(), world_size())
+    results = []
+    with progress_counter("test", len(turns)) as advance:
+        for file, name in (images[turn % len(images)] for turn in turns):
+            ((_, found),) = model.run([file])
+            result = as_result(found, len(model.class_names))
+            if show:
+                show(str(file), name, result)
+            results.append(with_masks_encoded(result))
+            advance()
+    return gathered(results, len(images), request.exchange_folder)
+
+
+def _shower(model: OnDevice, dataset: Any, request: EvaluationRequest) -> Show | None:
+    def show(image: str, name: str, result: Any) -> None:
+        show_result(
+            model,
+            dataset,
+            image,
+            result,
+            threshold=request.show_score_thr,
+            in_window=request.show,
+            out=request.show_dir and _drawn_file(request.show_dir, image, Path(name)),
+        )
+
+    return show if request.show or request.show_dir else None
+
+
+def _drawn_file(folder: Path, image: str, name: Path) -> Path:
+    leaves_folder = name.is_absolute() or ".." in name.parts
+    file = folder / (name.name if leaves_folder else name)
+    if file.exists() and file.samefile(image):
+        message = f"Drawing there would replace the dataset's own image, {file}."
+        raise UsageError(message, where="--show-dir", remedy="Choose another folder.")
+    return file
+
+
+def _write_results(results: list[Any], dataset: Any, request: EvaluationRequest) -> None:
+    if request.pickle_file is not None:
+        request.pickle_file.write_bytes(pickle.dumps(results))
+        say(f"Wrote {request.pickle_file}.")
+    if request.show_dir is not None:
+        say(f"Drew {len(results)} images in {request.show_dir}.")
+    if request.format_only:
+        write_in_dataset_format(dataset, results, request.eval_options)
+        if not request.eval_options:
+            say("To keep the files, name them: --eval-options jsonfile_prefix=NAME", "yellow")
+
+
+def _evaluate(
+    results: list[Any],
+    dataset: Any,
+    cfg: Config,
+    request: EvaluationRequest,
+    weights: str,
+    stem: Path | None,
+) -> Evaluation:
+    """`stem` is the path of the files to write, without their suffixes."""
+    arguments = {**evaluation_options(cfg.get("evaluation") or {}), **request.eval_options}
+    if request.metrics:
+        arguments["metric"] = request.metrics
+    # It gets no logger, so that MMDetection prints its tables, which the user wants to see.
+    with keeping_class_metrics() as class_metrics:
+        metrics = dataset.evaluate(results, **arguments)
+    done = Evaluation(numeric_metrics(metrics))
+    if analysis := _analysis(dataset, results):
+        class_ap = class_ap_of(analysis, class_metrics)
+        done = replace(done, classes=by_class(analysis, class_ap))
+        show_classes(done.classes, analysis["threshold"])
+        if stem is None:
+            say("For a page of the confusions and the worst images, pass --work-dir.", "dim")
+        else:
+            done = replace(done, page=(page := stem.with_suffix(".html")))
+            write_errors_page(page, weights, request.split, analysis, class_ap)
+            say(f"Wrote the page of errors, {page.name}, into the work folder.")
+    _log.info(metrics_text(done.metrics))
+    say(metrics_text(done.metrics), "bold")
+    if stem is not None:
+        finite = {name: one if math.isfinite(one) else None for name, one in done.metrics.items()}
+        content = {
+            "version": FORMAT_VERSION,
+            "config": cfg.filename,
+            "metric": {**metrics, **finite},
+        }
+        write_json(stem.with_suffix(".json"), content)
+    return done
+
+
+def _analysis(dataset: Any, results: list[Any]) -> dict[str, Any] | None:
+    try:
+        return Analysis(dataset, results).to_dict(label_names(dataset))
+    except Exception as error:  # A dataset or a result of the user's may have any form.
+        say(f"These results cannot be analysed by class: {error!r}", "yellow")
+        return None

@@ -1,0 +1,67 @@
+"""A trained model in memory, on which `Detector`, `predict`, video and `test --tile` all run."""
+
+from collections.abc import Iterable, Iterator
+
+import torch
+
+from odet.backends.mmdet2.inference import (
+    ImageSource,
+    OnFailure,
+    Predictor,
+    PreparedImage,
+    build_trained_model,
+    class_names,
+    raise_failure,
+)
+from odet.config.sections import Section
+from odet.data.detections import Detections
+from odet.framework import Config
+from odet.inference.requests import DetectionSettings
+from odet.inference.tiling import merge_tiles, tile_regions
+from odet.storage.checkpoints import Checkpoint
+
+
+class LoadedModel:
+    def __init__(
+        self,
+        cfg: Config,
+        saved: Checkpoint,
+        device: torch.device,
+        settings: DetectionSettings,
+        *,
+        fuse_bn: bool = False,
+    ) -> None:
+        self.class_names = class_names(Section.of(cfg), saved)
+        self.network = build_trained_model(cfg, saved, device, fuse_bn=fuse_bn)
+        self.predictor = Predictor(Section.of(cfg), self.network)
+        self._batch_size = settings.batch_size
+        # A tile of another shape than the model's input would be shrunk more than its images were.
+        self._tile_size = settings.tile_size(self.predictor.input_proportion)
+
+    def run(
+        self, images: Iterable[ImageSource], on_failure: OnFailure = raise_failure
+    ) -> Iterator[tuple[PreparedImage, Detections]]:
+        """Each image with all its detections, in order. One that fails goes to `on_failure`."""
+        if (tile_size := self._tile_size) is None:
+            yield from self.predictor.run(images, self._batch_size, on_failure)
+            return
+        for image in images:
+            try:
+                done = self._detect_in_tiles(image, tile_size)
+            except Exception as error:
+                on_failure(image, error)
+            else:
+                yield done
+
+    def reduction(self, image: PreparedImage) -> float:
+        """How many times smaller the model saw an image that `run` gave. With tiles, 1."""
+        return 1 if self._tile_size else image.reduction
+
+    def _detect_in_tiles(
+        self, source: ImageSource, tile_size: tuple[int, int]
+    ) -> tuple[PreparedImage, Detections]:
+        image = self.predictor.decode(source)
+        regions = tile_regions(image.size, tile_size)
+        tiles = (image.cropped(region) for region in regions)
+        in_tiles = (found for _, found in self.predictor.run(tiles, self._batch_size))
+        return image, merge_tiles(regions, in_tiles, image.size)

@@ -1,0 +1,62 @@
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from odet import OdetError
+from odet.data.detections import Detections
+from odet.inference.results import ImageResult, as_source
+
+RED = np.full((4, 6, 3), (255, 0, 0), np.uint8)
+
+
+@pytest.mark.parametrize(
+    ("image", "bgr"),
+    [
+        (RED, False),
+        (RED[..., ::-1], True),
+        (np.dstack([RED, RED[..., :1]]), False),
+        (Image.fromarray(RED), True),  # A PIL image knows its own order.
+        (Image.fromarray(RED).convert("P"), False),
+    ],
+)
+def test_every_kind_of_image_becomes_bgr(image, bgr):
+    assert np.array_equal(as_source(image, bgr=bgr), RED[..., ::-1])
+
+
+@pytest.mark.parametrize(
+    ("image", "said"),
+    [
+        (np.zeros((3, 8, 8), np.uint8), "channels come first"),
+        (np.zeros((2, 8, 8, 3), np.uint8), r"list\(array\)"),
+        (np.zeros((0, 8, 3), np.uint8), r"shape is \(0, 8, 3\)"),
+        (np.zeros(8, np.uint8), r"shape is \(8,\)"),
+        (RED / 255, "float64"),
+        (Image.new("I;16", (8, 8)), "uint16"),
+        (None, "NoneType is not an image"),
+        ("absent.jpg", "no such file"),
+    ],
+)
+def test_what_is_no_image_is_refused(image, said):
+    with pytest.raises(OdetError, match=said):
+        as_source(image, bgr=False)
+
+
+@pytest.fixture
+def result():
+    found = Detections(np.float32([[1, 1, 5, 3]]), np.float32([0.9]), np.array([1]), [RED[..., 0]])
+    return ImageResult.of(found, (6, 4), ["cat", "dog"])
+
+
+def test_supervision_gets_every_column(result):
+    converted = result.to_supervision()
+    assert converted.xyxy.tolist() == [[1, 1, 5, 3]]
+    assert (converted.class_id.tolist(), converted["class_name"].tolist()) == ([1], ["dog"])
+    assert (converted.confidence, converted.area) == (pytest.approx([0.9]), [24])
+
+
+def test_without_supervision_the_error_says_how_to_get_it(result, monkeypatch):
+    monkeypatch.setitem(sys.modules, "supervision", None)
+    with pytest.raises(OdetError, match="pip install supervision"):
+        result.to_supervision()
