@@ -1,6 +1,7 @@
 """Export a trained model as ONNX or as weights."""
 
 import contextlib
+import logging
 import re
 import shutil
 import sys
@@ -44,10 +45,19 @@ MODELS = {
     "fcos/fcos_center-normbbox-centeronreg-giou_r50_caffe_fpn_gn-head_1x_coco.py": DENSE
     % "strides=[8, 16]",
     "retinanet/retinanet_r50_fpn_1x_coco.py": DENSE % "anchor_generator=dict(strides=[8, 16])",
-    "yolox/yolox_s_8x8_300e_coco.py": "model = dict(backbone=dict(widen_factor=0.0625), "
+    "yolox/yolox_s_8x8_300e_coco.py": "model = dict(backbone=dict(widen_factor=0.0625, deepen_factor=0.1), "
     "neck=dict(in_channels=[16, 32, 64], out_channels=8), "
-    "bbox_head=dict(in_channels=8, feat_channels=8))",
+    "bbox_head=dict(in_channels=8, feat_channels=8, stacked_convs=1))",
 }
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_trace_log():
+    """pytest gives this logger a handler, and torch then records a stack for every operation."""
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr(logging.getLogger("torch.__trace"), "addHandler", lambda handler: None)
+        patches.setattr(logging.getLogger("torch.__trace"), "handlers", [])
+        yield
 
 
 def untrained(base, settings):
@@ -112,6 +122,7 @@ def test_a_run_exports_its_best_model_and_the_docs_example_needs_no_torch(python
     assert list(about) == ["version", "labels", "threshold", "preprocessing", "check"]
     assert about["preprocessing"].keys() == PREPROCESSING_KEYS
     assert about["check"].keys() == CHECK_KEYS
+    assert b"graph.py" not in Path("export/model.onnx").read_bytes()
     assert (about["labels"], about["threshold"]) == (list(CLASSES), best["threshold"])
     assert about["check"]["detections"] > about["check"]["unmatched"] == 0
 

@@ -18,6 +18,7 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
+import torchvision
 from mmcv.ops import RoIAlign
 from mmdet import models
 from mmdet.models.dense_heads.base_dense_head import BaseDenseHead
@@ -106,9 +107,22 @@ class Graph(nn.Module):
                 output_names=self.outputs,
                 opset_version=OPSET,
                 dynamo=True,
+                custom_translation_table={torch.ops.odet.nms.default: _nms_in_onnx},
                 verbose=False,
             )
-            exported.save(file, external_data=False)
+            file.write_bytes(_tidied(exported.model_proto).SerializeToString())
+
+
+def _tidied(model: Any) -> Any:
+    """Name the axes that vary, and drop the exporter's notes, which hold this machine's paths."""
+    height, width = model.graph.input[0].type.tensor_type.shape.dim[2:]
+    height.dim_param, width.dim_param = "height", "width"
+    for output in model.graph.output:
+        output.type.tensor_type.shape.dim[0].dim_param = "detections"
+    model.graph.ClearField("value_info")  # Its shapes are in terms of the axes' former names.
+    for part in (model.graph, *model.graph.node):
+        part.ClearField("metadata_props")
+    return model
 
 
 @contextmanager
@@ -271,6 +285,31 @@ class _ClampingToTensors(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+@torch.library.custom_op("odet::nms", mutates_args=())
+def _nms(boxes: Tensor, scores: Tensor, iou: float, limit: int) -> Tensor:
+    (rows,) = torch.nonzero(scores > _NMS_SCORE_THRESHOLD, as_tuple=True)
+    return rows[torchvision.ops.nms(boxes[rows], scores[rows], iou)][:limit].clone()
+
+
+@_nms.register_fake
+def _nms_when_traced(boxes: Tensor, scores: Tensor, iou: float, limit: int) -> Tensor:
+    # Layers ask whether their input is empty, which a trace can answer only with this minimum.
+    return boxes.new_empty(torch.library.get_ctx().new_dynamic_size(min=1), dtype=torch.int64)
+
+
+def _nms_in_onnx(boxes: Any, scores: Any, iou: float, limit: int) -> Any:
+    from onnxscript import opset18 as op  # An optional package.
+
+    kept = op.NonMaxSuppression(
+        op.Unsqueeze(boxes, op.Constant(value_ints=[0])),
+        op.Unsqueeze(scores, op.Constant(value_ints=[0, 1])),
+        op.Constant(value_ints=[limit]),
+        op.Constant(value_floats=[iou]),
+        op.Constant(value_floats=[_NMS_SCORE_THRESHOLD]),
+    )
+    return op.Gather(kept, op.Constant(value_int=2), axis=1)  # ONNX gives image, class and row.
+
+
 def _batched_nms(boxes: Tensor, scores: Tensor, groups: Tensor, test_cfg: Any) -> Tensor:
     """The rows that MMCV's `batched_nms` keeps, with the highest score first."""
     nms, limit = test_cfg["nms"], test_cfg.get("max_per_img", -1)
@@ -278,14 +317,7 @@ def _batched_nms(boxes: Tensor, scores: Tensor, groups: Tensor, test_cfg: Any) -
         offset = (boxes.amax(1) * (scores >= 0)).max() + 1
         boxes = boxes + (groups.to(boxes.dtype) * offset)[:, None]
     iou = float(nms.get("iou_threshold", nms.get("iou_thr")))
-    settings = limit if limit > 0 else 2**31, iou, _NMS_SCORE_THRESHOLD
-    inputs = boxes[None], scores[None, None], *(torch.tensor([value]) for value in settings)
-    # The trace needs only a symbol for the number of rows, which varies. The graph ignores both
-    # its value and the check, which lets layers that follow be traced.
-    count: Any = (scores >= 0).sum().item()
-    torch._check(count > 0)
-    kept = symbolic("NonMaxSuppression", inputs, dtype=torch.int64, shape=(count, 3))
-    return kept[:, 2]  # ONNX gives image, class and row.
+    return _nms(boxes, scores, iou, limit if limit > 0 else 2**31)
 
 
 def _topk(scores: Tensor, limit: int) -> tuple[Tensor, Tensor]:
