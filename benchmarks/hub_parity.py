@@ -26,7 +26,9 @@ def main() -> None:
     args = parser.parse_args()
     transformers = importlib.import_module("transformers")
     processor = transformers.AutoImageProcessor.from_pretrained(args.repository)
-    model = transformers.AutoModelForObjectDetection.from_pretrained(args.repository).eval()
+    model = transformers.AutoModelForObjectDetection.from_pretrained(
+        args.repository, use_kernels=False
+    ).eval()
     detector = odet.Detector(f"hf://{args.repository}", threshold=0, device="cpu")
     rows, our_count = [], 0
     for file in [*image_files([args.images])][: args.count]:

@@ -6,8 +6,11 @@ import pickle
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from odet.backends.mmdet2.datasets import build_evaluation_split, image_file, label_names
 from odet.backends.mmdet2.debug_flags import apply_flags
@@ -52,6 +55,7 @@ from odet.reporting.run_files import class_ap_of
 from odet.reporting.terminal import metrics_text, progress_counter, say, show_finding
 from odet.runtime.options import Options
 from odet.runtime.session import real_session, timestamp
+from odet.storage.checkpoints import Checkpoint
 from odet.storage.files import write_json
 from odet.storage.mount import folder_for_writing, make_writable_folder
 from odet.training.analysis import Analysis
@@ -91,22 +95,7 @@ def run_test(
             dataset = build_evaluation_split(cfg, "test")
             require_images(dataset, "test")
             say(f"Testing {saved.name} on {len(dataset):,} images of {_dataset_name(root)}.")
-            in_tiles = None
-            if request.settings.tile:
-                in_tiles = LoadedModel(
-                    cfg, saved, device, request.settings, fuse_bn=request.fuse_bn
-                )
-                model = in_tiles.network
-            else:
-                model = build_trained_model(cfg, saved, device, fuse_bn=request.fuse_bn)
-            model.module.CLASSES = saved.meta.get("CLASSES") or label_names(dataset)
-            for finding in check_same_labels(model.module.CLASSES, saved.name, dataset, "test"):
-                show_finding(finding)
-            show = _shower(model, dataset, request)
-            if in_tiles:
-                results = _predict_in_tiles(in_tiles, dataset, show, request)
-            else:
-                results = _predict(model, cfg, dataset, show, request)
+            results = _results(cfg, saved, device, dataset, request)
             if rank() != 0:
                 return Evaluation()
             _write_results(results, dataset, request)
@@ -135,6 +124,22 @@ def _dataset_name(root: Section) -> str:
         return str(source.get("ann_file"))
     part = "the held-out part of " if selection.get("only") else ""
     return f"{part}{splits}, in {source.get('ann_file')}"
+
+
+def _results(
+    cfg: Config, saved: Checkpoint, device: torch.device, dataset: Any, request: EvaluationRequest
+) -> list[Any]:
+    """Without tiles, images come through the dataset itself, which may load them in its own way."""
+    if request.settings.tile:
+        tiled = LoadedModel(cfg, saved, device, request.settings, fuse_bn=request.fuse_bn)
+        model, run = tiled.network, partial(_predict_in_tiles, tiled)
+    else:
+        model = build_trained_model(cfg, saved, device, fuse_bn=request.fuse_bn)
+        run = partial(_predict, model, cfg)
+    model.module.CLASSES = saved.meta.get("CLASSES") or label_names(dataset)
+    for finding in check_same_labels(model.module.CLASSES, saved.name, dataset, "test"):
+        show_finding(finding)
+    return run(dataset, _drawer(model, dataset, request), request)
 
 
 def _predict(
@@ -178,7 +183,7 @@ def _predict_in_tiles(
     return gathered(results, len(images), request.exchange_folder)
 
 
-def _shower(model: OnDevice, dataset: Any, request: EvaluationRequest) -> Show | None:
+def _drawer(model: OnDevice, dataset: Any, request: EvaluationRequest) -> Show | None:
     def show(image: str, name: str, result: Any) -> None:
         show_result(
             model,

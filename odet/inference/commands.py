@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from odet.config.sections import Section
+from odet.config.splits import sources
 from odet.diagnostics.findings import UsageError
 from odet.framework import Config
 from odet.inference.requests import (
@@ -72,24 +73,34 @@ def start_export(
 @contextmanager
 def config_of(trained: TrainedModel, options: Options) -> Iterator[Config]:
     """Load the model's config. Any error inside leaves as an `OdetError`."""
+    overrides, data_paths = dict(options.overrides), dict[str, Any]()
     if trained.folder:
-        options = replace(options, overrides=_overrides_for_saved_config(options.overrides))
-    options = replace(options, overrides={**trained.overrides, **options.overrides})
+        overrides, data_paths = _overrides_for_saved_config(overrides)
+    options = replace(options, overrides=trained.overrides | overrides)
     with diagnosed(trained.config, options) as loaded:
         for finding in loaded.findings:
             if finding.severity != "note":
                 show_finding(finding)
+        root = Section.of(loaded.cfg)
         for split in ("train", "val", "test"):
-            trained.locate_data(Section.of(loaded.cfg), split)
+            for source in sources(root, split):
+                for key, path in data_paths.items():
+                    source.set(key, path)
+            trained.locate_data(root, split)
         yield loaded.cfg
 
 
-def _overrides_for_saved_config(overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """A run folder has a compiled config, so of a recipe's settings only the data paths apply."""
-    translated: dict[str, Any] = {}
+def _overrides_for_saved_config(
+    overrides: Mapping[str, Any],
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A run folder has a compiled config, so of a recipe's settings only the data paths apply.
+
+    Returns the overrides of config keys, and those paths by their keys in a dataset.
+    """
+    kept, data_paths = {}, {}
     for key, value in overrides.items():
         if dataset_key := _DATA_PATH_KEYS.get(key.removeprefix("data.")):
-            translated |= {f"data.{split}.{dataset_key}": value for split in ("val", "test")}
+            data_paths[dataset_key] = value
         elif key in setting_categories() and key not in _ALSO_CONFIG_KEYS:
             raise UsageError(
                 "This is a recipe's setting, but a run folder holds a compiled config.",
@@ -97,8 +108,8 @@ def _overrides_for_saved_config(overrides: Mapping[str, Any]) -> dict[str, Any]:
                 remedy="Give the recipe and -w CHECKPOINT instead, or name a key of that config.",
             )
         else:
-            translated[key] = value
-    return translated
+            kept[key] = value
+    return kept, data_paths
 
 
 def _out_folder(out: Path | None, trained: TrainedModel, default_name: str) -> Path:

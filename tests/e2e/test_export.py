@@ -45,7 +45,7 @@ MODELS = {
     "fcos/fcos_center-normbbox-centeronreg-giou_r50_caffe_fpn_gn-head_1x_coco.py": DENSE
     % "strides=[8, 16]",
     "retinanet/retinanet_r50_fpn_1x_coco.py": DENSE % "anchor_generator=dict(strides=[8, 16])",
-    "yolox/yolox_s_8x8_300e_coco.py": "model = dict(backbone=dict(widen_factor=0.0625, deepen_factor=0.1), "
+    "yolox/yolox_s_8x8_300e_coco.py": "model = dict(backbone=dict(widen_factor=0.0625), "
     "neck=dict(in_channels=[16, 32, 64], out_channels=8), "
     "bbox_head=dict(in_channels=8, feat_channels=8, stacked_convs=1))",
 }

@@ -114,7 +114,7 @@ class Graph(nn.Module):
 
 
 def _tidied(model: Any) -> Any:
-    """Name the axes that vary, and drop the exporter's notes, which hold this machine's paths."""
+    """Name the axes that vary, and drop the exporter's notes, which hold the paths of source files."""
     height, width = model.graph.input[0].type.tensor_type.shape.dim[2:]
     height.dim_param, width.dim_param = "height", "width"
     for output in model.graph.output:
@@ -298,8 +298,9 @@ def _nms_when_traced(boxes: Tensor, scores: Tensor, iou: float, limit: int) -> T
 
 
 def _nms_in_onnx(boxes: Any, scores: Any, iou: float, limit: int) -> Any:
-    from onnxscript import opset18 as op  # An optional package.
+    import onnxscript  # An optional package.
 
+    op: Any = onnxscript.opset18
     kept = op.NonMaxSuppression(
         op.Unsqueeze(boxes, op.Constant(value_ints=[0])),
         op.Unsqueeze(scores, op.Constant(value_ints=[0, 1])),
