@@ -27,7 +27,7 @@ def mmcv_size(image: Image.Image) -> dict[str, Any]:
 
 
 def differences(ours: Any, theirs: Any, image: Image.Image, config: Any) -> Iterator[Any]:
-    """For each of their detections: the IoU with our nearest, and the corner's and score's error."""
+    """For each of their detections: the IoU with our nearest, and the corner and score errors."""
     names = np.array(ours.class_names)[ours.labels]
     boxes = theirs["boxes"].numpy().clip(0, image.size * 2)  # odet's stay inside the image.
     for box, score, label in zip(boxes, theirs["scores"], theirs["labels"], strict=True):
@@ -67,9 +67,8 @@ def main() -> None:
         ]
         print(f"transformers, {title}: {len(rows)} above {THRESHOLD}")
         for name, column in zip(("IoU", "corner", "score"), np.array(rows).T, strict=True):
-            print(
-                f"  {name}: {column.min():.4f} to {column.max():.4f}, median {np.median(column):.4f}"
-            )
+            least, middle, most = np.quantile(column, (0, 0.5, 1))
+            print(f"  {name}: {least:.4f} to {most:.4f}, median {middle:.4f}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""`odet.Detector`. Importing this module loads neither torch nor NumPy."""
+"""`odet.Detector`. Importing this module loads no torch."""
 
 import os
 from collections.abc import Mapping

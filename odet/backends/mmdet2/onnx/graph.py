@@ -114,7 +114,7 @@ class Graph(nn.Module):
 
 
 def _tidied(model: Any) -> Any:
-    """Name the axes that vary, and drop the exporter's notes, which hold the paths of source files."""
+    """Name the axes that vary, and drop the exporter's notes, which hold the user's paths."""
     height, width = model.graph.input[0].type.tensor_type.shape.dim[2:]
     height.dim_param, width.dim_param = "height", "width"
     for output in model.graph.output:
