@@ -6,6 +6,7 @@ import linecache
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from numbers import Number
 from types import FrameType
 from typing import Any
 
@@ -116,6 +117,8 @@ def describe_value(value: Any) -> str:
     """A few words on its type and size."""
     if hasattr(value, "dtype") and len(getattr(value, "shape", ())) > 0:
         return f"{str(value.dtype).removeprefix('torch.')} of shape {tuple(value.shape)}"
+    if isinstance(value, Number):
+        return str(value)
     is_plain = value is None or isinstance(value, str | int | float)
     if isinstance(value, list | tuple):
         is_plain = all(isinstance(item, str | int | float) for item in value)

@@ -39,7 +39,7 @@ class Step(IntEnum):
     SAMPLES = 1
     BUILD = 3
     HOOKS = 4
-    """The whole schedule, repeating the results of the rehearsal's own steps and evaluations."""
+    """The schedule, repeating the results of the rehearsal's own steps and evaluations."""
     EVALUATION = 5
     BATCH = 6
     SCHEDULE = 12
@@ -136,8 +136,9 @@ class Trial:
         if self.step is Step.BATCH:
             goes_back = self.crash is not None and "train_step" not in self.crash.functions
             hooks.append(_OneBatch(self._drawn_again(attempt), outcome, attempt, traces, goes_back))
-        steps = {Step.EVALUATION: (), Step.BATCH: (0,)}.get(self.step, plan.steps)
         last = [self.crash.step] if self.crash and self.crash.step is not None else []
+        way = plan.thinned(step - back for step in last for back in (0, 1))
+        steps = {Step.EVALUATION: [], Step.BATCH: [0]}.get(self.step, way)
         if self.step is Step.HOOKS:
             earlier = self.rehearsal.counted.first_pass
             runner.follow(plan.only(steps, real=()), on_crash, hooks, earlier=earlier)

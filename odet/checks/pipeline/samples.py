@@ -2,15 +2,21 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
 
 from odet.checks.context import Context
+from odet.config.components import role_classes
+from odet.data.built_datasets import built_sources
 from odet.diagnostics.findings import Finding, Severity
 from odet.diagnostics.registry import Code, register_check
+from odet.diagnostics.user_code import is_user_code, place_of
 from odet.framework import framework
+
+if TYPE_CHECKING:
+    from odet.checks.pipeline.recording import TransformRecord
 
 _STRIDE = 5
 _Finder = Callable[["SampleView", int], str | None]
@@ -165,8 +171,19 @@ def _describe_type(value: Any) -> str:
 def check_samples_keep_the_rules(context: Context) -> Iterator[Finding]:
     for record in context.pipelines.transforms:
         for rule, (text, image) in record.violations.items():
-            message = f"{record.name} returns {text}. One such sample came from {image}."
-            yield Finding(rule.code, rule.severity, record.key, message, rule.remedy)
+            culprit, where = record.name, record.key
+            # The framework's loader only hands on what the user's dataset gives it.
+            if (own := _users_source_behind(record, context)) is not None:
+                culprit, where = f"{type(own).__name__}, through {record.name},", place_of(own)
+            message = f"{culprit} returns {text}. One such sample came from {image}."
+            yield Finding(rule.code, rule.severity, where, message, rule.remedy)
+
+
+def _users_source_behind(record: "TransformRecord", context: Context) -> Any:
+    transform, split = record.transform, record.key.split(".")[1]
+    if is_user_code(transform) or not isinstance(transform, role_classes("annotation loader")):
+        return None
+    return next(filter(is_user_code, built_sources(getattr(context.datasets, split))), None)
 
 
 @dataclass(frozen=True, eq=False)

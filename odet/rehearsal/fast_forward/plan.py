@@ -78,6 +78,12 @@ class StepPlan:
         steps = (step for step in (*way, *real) if step <= max(targets))
         return replace(self, thorough=real).only(steps, real)
 
+    def thinned(self, kept: Iterable[int]) -> list[int]:
+        """The steps `kept` and some evenly spaced ones, with what the run needs to end properly."""
+        steps = sorted(self.steps)
+        spaced = steps[:: len(steps) // _EVEN_PARTS + 1]
+        return replace(self, real=frozenset((*spaced, *kept))).essential(steps, 0)
+
     def until(self, max_iters: int | None) -> Self:
         """For a run that stops there, before its schedule does."""
         if max_iters is None or max_iters >= self.schedule.total_steps:
