@@ -188,9 +188,10 @@ class BatchTracer(TorchFunctionMode):
     def explain_crash(self, error: BaseException, provenance: Provenance) -> Iterator[str]:
         given = (one.value for one in statements_of(error)[-1].operands())
         passes_batch = any(type(one) is dict and one.keys() <= self._batch.keys() for one in given)
-        if isinstance(first_cause(error), TypeError) and passes_batch:
-            yield f"The batch has {', '.join(self._batch)}, from {provenance.last_transform}."
-            return
+        if isinstance(cause := first_cause(error), TypeError) and "argument" in str(cause):
+            if passes_batch:
+                yield f"The batch has {', '.join(self._batch)}, from {provenance.last_transform}."
+            return  # A call that does not fit its function is no value's fault.
         for key in _failing_keys(error, self._keys_of):
             yield f"The failing value comes from the batch's {key!r}. {provenance.explain(key)}"
 
