@@ -1,7 +1,6 @@
 """Find a trained model's config and checkpoint, given a run folder or a config."""
 
 import os
-import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -12,7 +11,7 @@ from odet.config.sections import Section
 from odet.diagnostics.findings import OdetError, UsageError, some_of
 from odet.runtime.loading import ConfigSource, config_name
 from odet.storage.odps import on_bucket
-from odet.storage.result_file import find_checkpoint, read_result
+from odet.storage.result_file import best_checkpoint, find_checkpoint, read_result
 
 
 @dataclass(frozen=True)
@@ -29,8 +28,8 @@ class TrainedModel:
     def find(cls, source: ConfigSource, weights: str | None) -> Self:
         """Without `weights`, `source` must be a run folder, and its best checkpoint is used."""
         if (folder := run_folder_named(source)) is not None:
-            config = _saved_config(folder, result := read_result(folder))
-            file = _checkpoint_named(weights, folder) if weights else _best_in(folder, result)
+            config = _saved_config(folder, read_result(folder))
+            file = _checkpoint_named(weights, folder) if weights else best_checkpoint(folder)
             return cls(config, file, folder, read_result(Path(file).parent))
         if isinstance(source, str | os.PathLike):
             _require_config(source)
@@ -107,23 +106,3 @@ def _checkpoint_named(name: str, folder: Path) -> str:
         where=name,
         remedy=f"The run folder has {present or 'no checkpoint'}.",
     )
-
-
-def _best_in(folder: Path, result: dict[str, Any]) -> str:
-    """The best or else the newest checkpoint: by the result file, or failing that by name."""
-    models = result.get("models", {})
-    listed = [folder / models[key]["weights"] for key in ("best", "last_1") if key in models]
-    for file in (*listed, *sorted(folder.glob("*.pth"), key=_preference, reverse=True)):
-        if file.is_file():
-            return str(file)
-    raise OdetError(
-        "This run folder holds no checkpoint.",
-        code="missing-checkpoint",
-        where=str(folder),
-        remedy="Wait for the run to save one, or name one with -w.",
-    )
-
-
-def _preference(file: Path) -> tuple[bool, int]:
-    number = re.search(r"\d+$", file.stem)
-    return file.name.startswith("best_"), int(number[0]) if number else 0

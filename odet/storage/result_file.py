@@ -1,6 +1,7 @@
 """Read and write `train_result.json`, through which another program can follow a run."""
 
 import json
+import re
 import sys
 from functools import cache
 from pathlib import Path
@@ -16,6 +17,7 @@ from odet.storage.odps import on_bucket
 
 RESULT_FILE = "train_result.json"
 LABELS_FILE = "label_dict.txt"
+BEST_FILE = "best.pth"
 FORMAT_VERSION = 1
 
 
@@ -101,9 +103,35 @@ def state_entries(state: str, stop_reason: str | None = None) -> dict[str, Any]:
 
 
 def find_checkpoint(name: str) -> str:
-    """Find a checkpoint that the user named. On a bucket, the result file resolves `latest.pth`."""
+    """Find a checkpoint that the user named. The result file resolves `latest.pth` and `best.pth`.
+
+    A bucket has no link for the first. The second may be absent, or cut short by a kill.
+    """
     path = on_bucket(Path(name))
-    if path.name == "latest.pth" and not path.exists():
-        newest = read_result(path.parent).get("models", {}).get("last_1")
-        path = path.parent / newest["weights"] if newest else path
+    if key := {"latest.pth": "last_1", BEST_FILE: "best"}.get(path.name):
+        result = read_result(path.parent)
+        listed = result.get("models", {}).get(key)
+        may_resolve = result.get("best_copy") == path.name or not path.exists()
+        if listed and may_resolve and (file := path.parent / listed["weights"]).exists():
+            path = file
     return str(path) if path != Path(name) and path.exists() else name
+
+
+def best_checkpoint(folder: Path) -> str:
+    """The best or else the newest checkpoint: by the result file, or failing that by name."""
+    models = read_result(folder).get("models", {})
+    listed = [folder / models[key]["weights"] for key in ("best", "last_1") if key in models]
+    for file in (*listed, *sorted(folder.glob("*.pth"), key=_preference, reverse=True)):
+        if file.is_file():
+            return str(file)
+    raise OdetError(
+        "This run folder holds no checkpoint.",
+        code="missing-checkpoint",
+        where=str(folder),
+        remedy="Wait for the run to save one, or name a checkpoint's file.",
+    )
+
+
+def _preference(file: Path) -> tuple[bool, int]:
+    number = re.search(r"\d+$", file.stem)
+    return file.name.startswith("best_"), int(number[0]) if number else 0

@@ -45,7 +45,7 @@ def run_loop(runner: Runner, cfg: Config, name: str, folder: RunFolder, *, overw
     keeps_best = any(getattr(hook, "save_best", None) for hook in runner.hooks)
     loads_best = extras_of(Section.of(cfg)).load_best_model_at_end and not cfg.get("no_validate")
     analysis = AnalysisHook(folder.local, keeps_best=keeps_best)
-    result = ResultHook(folder.local, name, config_file, log_file, analysis)
+    result = ResultHook(folder, name, config_file, log_file, analysis)
 
     def begin() -> None:
         labels = enumerate(map(printable, runner.meta["CLASSES"]))

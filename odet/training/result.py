@@ -19,6 +19,8 @@ from odet.storage.result_file import (
     write_result,
 )
 from odet.training.analysis import AnalysisHook
+from odet.training.best_copy import BestCopy
+from odet.training.folder import RunFolder
 
 _MODELS_LISTED = 5
 _EVALUATION_KEYS = ("score", "scores", "class_ap", "threshold")
@@ -28,9 +30,14 @@ class ResultHook(EngineHook):
     """Keeps the file current. Register it on rank 0, after the hooks that save and delete."""
 
     def __init__(
-        self, folder: Path, name: str, config_file: Path, log_file: Path, analysis: AnalysisHook
+        self,
+        folder: RunFolder,
+        name: str,
+        config_file: Path,
+        log_file: Path,
+        analysis: AnalysisHook,
     ) -> None:
-        self._folder, self._analysis = folder, analysis
+        self._folder, self._analysis, self._best_copy = folder.local, analysis, BestCopy(folder)
         self._fixed_entries = {
             "version": FORMAT_VERSION,
             "model_name": name,
@@ -158,7 +165,10 @@ class ResultHook(EngineHook):
         content = self._fixed_entries | (state or state_entries("running"))
         content.update(progress=progress, metric=self._metric, models=models)
         if self.is_written:
-            write_result(self._folder, content)
+            # The claim comes first, so that no kill leaves a copy that seems to be the user's.
+            write_result(self._folder, content | {"best_copy": self._best_copy.claim()})
+            if state is None:
+                self._best_copy.follow(self.best)
 
     def _exists(self, model: dict[str, Any]) -> bool:
         return os.path.lexists(self._folder / model["weights"])  # It may link to the bucket.

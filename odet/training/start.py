@@ -100,7 +100,9 @@ def _check_overwrite(folder: RunFolder, root: Section, *, resumes: bool) -> None
     needed = [
         key
         for key, value in flatten(root.values)
-        if isinstance(value, str) and value.endswith(".pth") and folder.holds(value)
+        if isinstance(value, str)
+        and value.endswith(".pth")
+        and folder.holds(find_checkpoint(value))
     ]
     if on_odps():
         reason = "Under ODPS=1, every restart would delete the run."

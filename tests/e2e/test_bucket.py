@@ -105,7 +105,12 @@ log_config = dict(hooks=[dict(type='TextLoggerHook'), dict(type='TensorboardLogg
     assert [outcome.status for outcome in outcomes] == [0, 0], outcomes
     folder = bucket / "work_dirs/variant"
     result = read_json(folder / "train_result.json")
-    assert checkpoints(folder) == [result["models"]["best"]["weights"], "epoch_3.pth"]
+    assert checkpoints(folder) == [
+        "best.pth",
+        best := result["models"]["best"]["weights"],
+        "epoch_3.pth",
+    ]
+    assert (folder / "best.pth").read_bytes() == (folder / best).read_bytes()
     assert [record["epoch"] for record in logged(folder, "val")] == [1, 2, 3]
     assert (folder / "diary_1.txt").read_text().split()[-1] == "18"
     assert any(file.stat().st_size > 100 for file in (folder / "tf_logs").iterdir())

@@ -179,7 +179,8 @@ def _peak_checkpoints(root: Section, steps_per_epoch: int) -> int:
         saves = -(-length // interval) if interval > 0 else 1
         count += min(saves, kept + 1) if kept > 0 else saves
     keeps_best = root.child("evaluation").get("save_best") and not root.get("no_validate")
-    return count + 2 * bool(keeps_best) + bool(root.get("checkpoint_minutes"))
+    count += 4 * bool(keeps_best)  # The old best and the new, and a `best.pth` of each.
+    return count + bool(root.get("checkpoint_minutes"))
 
 
 def _check_room(code: str, folder: Path, size: int, count: int, remedy: str) -> Iterator[Finding]:
