@@ -3,6 +3,7 @@
 import sys
 import tempfile
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,8 @@ def class_counts(model: Any) -> set[int]:
     return {head.num_classes for head in heads if (getattr(head, "num_classes", 0) or 0) > 0}
 
 
-def outcome(config: str, folder: Path) -> str:
+def model_and_batch(config: str, folder: Path, side: int) -> tuple[Any, Any, dict[str, Any]]:
+    """The compiled config, its model on the CPU, and two images of at most that side."""
     from mmcv.parallel import collate
     from mmdet.datasets import build_dataset
 
@@ -34,24 +36,25 @@ def outcome(config: str, folder: Path) -> str:
     from odet.rehearsal.shrink import shrink_images
 
     recipe = TrainingConfig(model=config, dataset_dir=str(folder), pretrained_backbone=False)
-    try:
-        cfg = load_config(recipe)
-    except OdetError as error:
-        return f"refused: {error.finding.message}"
-    root = Section.of(cfg)
-    shrink_images(root, 256)
+    root = Section.of(cfg := load_config(recipe))
+    shrink_images(root, side)
     unsynchronise()
     for part in root.sections("model"):
         part.set("teacher_ckpt", None)
     model = OnDevice(build_model(cfg, for_training=True), torch.device("cpu"))
     data = build_dataset(cfg.data.train)
+    return cfg, model, collate([data[0], data[1]], 2)
+
+
+def outcome(config: str, folder: Path) -> str:
+    _, model, batch = model_and_batch(config, folder, side=256)
     with torch.no_grad():
-        model.train().train_step(collate([data[0], data[1]], 2), None)
+        model.train().train_step(batch, None)
     counts = class_counts(model.module)
     return "right" if counts <= {len(CLASSES)} else f"wrong: {counts}"
 
 
-def main(start: str = "") -> None:
+def each_family(judge: Callable[[str, Path], str], start: str = "") -> None:
     """`start` is the family to go on from."""
     setup()
     first, outcomes = representatives(), Counter[str]()
@@ -61,12 +64,15 @@ def main(start: str = "") -> None:
         write_coco(draw_synthetic_images(folder / "images", CLASSES, 5, 0), folder / "train.json")
         for family in sorted({entry.family for entry in entries if entry.family >= start}):
             for config in (entry.name for entry in entries if entry.family == family):
-                if not (found := outcome(config, folder)).startswith("refused"):
+                try:
+                    found = judge(config, folder)
                     break
+                except OdetError as error:
+                    found = f"refused: {error.finding.message}"
             outcomes[found] += 1
             print(config, found, flush=True)
     print(*(f"{count}: {found}" for found, count in outcomes.items()), sep="\n")
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    each_family(outcome, *sys.argv[1:])

@@ -29,6 +29,9 @@ ComponentRole = Literal[
     "flip",
     "crop",
     "box filter",
+    "colour jitter",
+    "image mixing",
+    "formatting",
     "test-time augmentation",
     "albumentations",
     # Datasets.

@@ -193,3 +193,19 @@ class MemoryRecord:
             sizes = {one: round(low[one] + share * (high[one] - low[one])) for one in low | high}
             peaks.append(Counter(sizes))
         return max(peaks, key=Counter.total)
+
+
+@dataclass(frozen=True)
+class ClassTransfer:
+    """How the classes of `load_from` were carried over to a run that has other ones."""
+
+    old: tuple[str, ...]
+    new: tuple[str, ...]
+    matches: dict[int, int]
+    """For each new label whose name the checkpoint has, the label there."""
+    renamed: dict[int, int]
+    """The same for the labels that changed nothing but their name, among as many classes."""
+    tensors: tuple[str, ...] = ()
+    """The names of those whose rows were carried over."""
+    obstacle: str = ""
+    """The error, if the model could not be built with another number of classes."""

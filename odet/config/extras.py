@@ -36,6 +36,8 @@ class Extras(Struct, frozen=True, forbid_unknown_fields=True):
     early_stopping: EarlyStopping | None = None
     load_best_model_at_end: bool = False
     freeze_bn: bool = False
+    freeze: str | tuple[str, ...] = ()
+    tile_size: Count | None = None
     ema_decay: Decay = 0
     dataloader_drop_last: bool = False
     export: ExportFormat | None = None
@@ -59,7 +61,7 @@ class Extras(Struct, frozen=True, forbid_unknown_fields=True):
         return any(details) if self.amp is None else self.amp
 
 
-SHAPING = ("freeze_bn", "ema_decay", "dataloader_drop_last", "multigrid")
+SHAPING = ("freeze", "freeze_bn", "ema_decay", "dataloader_drop_last", "multigrid")
 """The settings that change what a step does, so that a resumed run must agree on them."""
 
 SPEED_SWITCHES = ("compile", "channels_last", "fast_loader", "multigrid")

@@ -10,7 +10,7 @@ from odet.config.origins import RecipeOrigins
 from odet.config.sections import Section, lookup
 from odet.config.splits import sources
 from odet.diagnostics.findings import UsageError
-from odet.recipes import data, model, optimizer, running, timing
+from odet.recipes import augmentation, data, model, optimizer, running, timing
 from odet.recipes.reading import bad_recipe
 from odet.recipes.recipe import Recipe
 
@@ -19,12 +19,20 @@ Step = Callable[[Section, Recipe], None]
 # The steps in order, each with the settings that it reads. A step runs if any of those is set.
 # A finding about a key that the step changed is placed at the first one that is set.
 _STEPS: dict[Step, tuple[str, ...]] = {
+    # These two add wrappers, which would move the keys that later steps have set.
+    augmentation.mix_mosaics: ("mosaic",),
+    augmentation.add_repeater: ("tile_size",),
     data.use_data: (
         *("dataset_dir", "classes", "image_dir"),
         *("train_split", "val_split", "test_split", "val_share"),
     ),
     data.resize: ("image_size",),
     data.pad: ("pad_size",),
+    augmentation.keep_empty_images: ("keep_empty_images",),
+    augmentation.cut_tiles: ("tile_size",),
+    augmentation.set_flips: ("flips",),
+    augmentation.jitter_scale: ("scale_jitter",),
+    augmentation.jitter_colors: ("color_jitter",),
     model.use_detector_weights: ("pretrained",),
     model.use_backbone_weights: ("pretrained_backbone",),
     model.choose_losses: ("loss",),

@@ -1,16 +1,16 @@
 """Apply a recipe's data settings: its folder, splits, classes and image size."""
 
-from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from odet.config import splits
-from odet.config.components import component_class, has_role, parameter_names
+from odet.config.classes import set_class_count
+from odet.config.components import has_role
 from odet.config.sections import Section, plain
 from odet.config.splits import longest_side, scale_sizes
+from odet.data.annotations import ImageRecord
 from odet.data.names import normalise_name
-from odet.data.selection import all_classes, listing, named_split, splits_in
+from odet.data.selection import all_classes, listing, named_split, read_split, splits_in
 from odet.data.splits import Split
 from odet.diagnostics.findings import OdetError, did_you_mean, some_of
 from odet.recipes.recipe import Recipe, listed
@@ -24,10 +24,6 @@ _KEPT_DATASET_KEYS = ("pipeline", "filter_empty_gt", "samples_per_gpu", "test_mo
 
 Part = dict[str, Any]
 """A dataset's `folder_split`."""
-
-# In these parts, `num_classes` is not the number of the dataset's classes.
-_CLASSLESS = ("backbone", "neck", "rpn_head", "semantic_head")
-_COUNTS = ("num_classes", "num_things_classes")
 
 
 def use_data(root: Section, recipe: Recipe) -> None:
@@ -43,7 +39,7 @@ def use_data(root: Section, recipe: Recipe) -> None:
     if classes:
         for source in (source for role in ROLES for source in splits.sources(root, role)):
             source.set("classes", tuple(classes))
-        _set_class_count(root, len(classes))
+        set_class_count(root, len(classes))
 
 
 def _use_folder(root: Section, recipe: Recipe, folder: str, classes: list[str]) -> list[str]:
@@ -91,11 +87,7 @@ def _read(recipe: Recipe, folder: str, images: str | None) -> list[Split]:
     try:
         return splits_in(Path(folder), Path(images) if images else None)
     except OdetError as error:
-        raise _placed(error, recipe, "dataset_dir") from None
-
-
-def _placed(error: OdetError, recipe: Recipe, setting: str) -> OdetError:
-    return OdetError.of(replace(error.finding, where=recipe.where(setting)))
+        raise recipe.placed(error, "dataset_dir") from None
 
 
 def _choose_parts(recipe: Recipe, found: list[Split]) -> dict[str, Part]:
@@ -130,7 +122,7 @@ def _named(recipe: Recipe, found: list[Split], setting: str) -> list[Split]:
     try:
         return [named_split(found, name) for name in listed(getattr(recipe.settings, setting))]
     except OdetError as error:
-        raise _placed(error, recipe, setting) from None
+        raise recipe.placed(error, setting) from None
 
 
 def _choose_classes(recipe: Recipe, used: list[Split], wanted: list[str]) -> list[str]:
@@ -164,30 +156,13 @@ def _replace_sources(root: Section, role: str, place: dict[str, Any]) -> None:
             source.record(name, source.get(name))
 
 
-def _parts_with_classes(root: Section) -> Iterator[Section]:
-    for part in root.walk("model"):
-        if not any(name.endswith(_CLASSLESS) for name in part.key.split(".")):
-            yield part
-
-
-def _set_class_count(root: Section, count: int) -> None:
-    for part in _parts_with_classes(root):
-        cls = component_class(part.values, "model")
-        names = [name for name in _COUNTS if name in part.values]
-        if not names and cls and "num_classes" in parameter_names(cls):  # It relies on a default.
-            names = ["num_classes"]
-        for name in names:
-            if (before := part.get(name)) and before != count:
-                _resize_class_weights(part, before, count)
-            part.set(name, count)
-
-
-def _resize_class_weights(head: Section, before: int, count: int) -> None:
-    """Reset the weights of the classes, which were for other ones, and keep the background's."""
-    for loss in head.walk():
-        weights = loss.get("class_weight")
-        if isinstance(weights, list | tuple) and len(weights) in (before, before + 1):
-            loss.set("class_weight", [1.0] * count + list(weights[before:]))
+def training_images(root: Section) -> list[ImageRecord] | None:
+    """The images of a compiled recipe's folder. None without a folder, or if it is not here."""
+    for source in splits.sources(root, "train"):
+        if source.get("folder_split") and Path(source.get("ann_file")).exists():
+            place = map(source.get, ("ann_file", "img_prefix", "folder_split", "classes"))
+            return read_split(*place).annotations.images
+    return None
 
 
 def _drop_semantic_branch(root: Section) -> bool:

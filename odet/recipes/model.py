@@ -1,6 +1,7 @@
 """Apply a recipe's pretrained weights, losses and norm layers."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from odet.config.components import (
@@ -10,12 +11,13 @@ from odet.config.components import (
     registered_names,
 )
 from odet.config.extras import SECTION
-from odet.config.files import short_name
 from odet.config.sections import Section, plain
-from odet.config.zoo import published_entries
-from odet.diagnostics.findings import did_you_mean
+from odet.diagnostics.findings import OdetError, UsageError, did_you_mean
 from odet.recipes.reading import normalise_key
 from odet.recipes.recipe import Choice, Recipe, defaults_of
+from odet.storage.downloads import published_weights
+from odet.storage.odps import on_bucket
+from odet.storage.result_file import best_checkpoint
 
 _BOX_LOSS_WORDS = ("IoU", "L1", "MSE")
 
@@ -25,18 +27,32 @@ def use_detector_weights(root: Section, recipe: Recipe) -> None:
     if name is False:
         root.drop("load_from")
         return
-    if not isinstance(name, str):
-        entry = published_entries().get(short_name(recipe.model_file()))
-        if entry is None or entry.weights is None:
-            message = "MMDetection has published no weights for this config."
-            raise recipe.fault(
-                "pretrained", message, "Give a path, a URL or hf://OWNER/REPOSITORY."
-            )
-        name = entry.weights
-    root.set("load_from", recipe.path(name))
+    root.set(
+        "load_from", _weights_named(recipe, name) if isinstance(name, str) else _published(recipe)
+    )
     if recipe.settings.pretrained_backbone is None:
         _keep_as_fallback(root)
         _drop_backbone_weights(root)  # They would mostly be fetched only to be replaced.
+
+
+def _published(recipe: Recipe) -> str:
+    try:
+        return published_weights(recipe.model_file())
+    except UsageError:
+        message = "MMDetection has published no weights for this config."
+        remedy = "Give a run folder, a file, a URL or hf://OWNER/REPOSITORY."
+        raise recipe.fault("pretrained", message, remedy) from None
+
+
+def _weights_named(recipe: Recipe, name: str) -> str:
+    """A run folder stands for its best checkpoint, so that the saved config says which that was."""
+    path = recipe.path(name)
+    if "://" in path or not (folder := on_bucket(Path(path))).is_dir():
+        return path
+    try:
+        return Path(best_checkpoint(folder)).as_posix()
+    except OdetError as error:
+        raise recipe.placed(error, "pretrained") from None
 
 
 def _keep_as_fallback(root: Section) -> None:

@@ -1,7 +1,6 @@
 """Apply a recipe's optimizer, learning rate, schedule and warm-up."""
 
 import math
-from pathlib import Path
 from typing import Any
 
 from odet.config import splits
@@ -9,7 +8,7 @@ from odet.config.components import has_role, registered_class, registered_names
 from odet.config.extras import set_extra
 from odet.config.sections import Section, plain
 from odet.config.settings import loader_settings
-from odet.data.selection import read_split
+from odet.recipes.data import training_images
 from odet.recipes.recipe import Choice, Recipe, defaults_of
 from odet.recipes.timing import counts_in_epochs, run_length
 
@@ -156,12 +155,9 @@ def _steps(root: Section) -> float:
     """The run's steps on one device, or infinity if the data is not here to count."""
     if not counts_in_epochs(root):
         return run_length(root)
-    (source, *wrappers) = splits.datasets(root, "train")
-    if not (source.get("folder_split") and Path(source.get("ann_file")).exists()):
+    if (found := training_images(root)) is None:
         return math.inf
-    place = map(source.get, ("ann_file", "img_prefix", "folder_split", "classes"))
-    images = len(read_split(*place).annotations.images)
-    images *= math.prod(wrapper.get("times", 1) for wrapper in wrappers)
+    images = len(found) * math.prod(one.get("times", 1) for one in splits.datasets(root, "train"))
     return run_length(root) * math.ceil(images / loader_settings(root, "train")["samples_per_gpu"])
 
 

@@ -3,7 +3,7 @@
 import inspect
 import os
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -52,6 +52,10 @@ class Recipe:
 
     def fault(self, setting: str, message: str, remedy: str) -> OdetError:
         return bad_recipe(message, self.where(setting), remedy)
+
+    def placed(self, error: OdetError, setting: str) -> OdetError:
+        """The same error, at the line of that setting."""
+        return OdetError.of(replace(error.finding, where=self.where(setting)))
 
     def note(self, setting: str, message: str, remedy: str) -> None:
         finding = Finding("recipe-change", "note", self.where(setting), message, remedy)

@@ -21,7 +21,7 @@ COPIED = {
         name: f"{SECTION}.{name}"
         for name in (
             *("max_iters", "val_loss", "load_best_model_at_end"),
-            *("freeze_bn", "dataloader_drop_last", "export"),
+            *("freeze", "freeze_bn", "dataloader_drop_last", "export"),
             *("amp", "amp_level", "amp_dtype", "amp_loss_scale", "amp_keep_fp32"),
             *SPEED_SWITCHES,
         )
@@ -39,6 +39,8 @@ def copier(name: str) -> Callable[[Section, Recipe], None]:
         value, (parent, _, key) = getattr(recipe.settings, name), COPIED[name].rpartition(".")
         if name in ("output_dir", "resume_from"):
             value = value.replace("\\", "/") if name == "output_dir" else recipe.path(value)
+        elif name == "freeze":
+            value = listed(value)
         (root.ensure(parent) if parent else root).set(key, value)
 
     return copy

@@ -119,6 +119,29 @@ class TrainingConfig:
     pad_size: Annotated[int, Meta(ge=32, multiple_of=32)] | None = _setting(
         "data", "Pad training images to a square of this side, so that shapes stay the same.", "640"
     )
+    tile_size: Annotated[int, Meta(ge=32)] | None = _setting(
+        "data",
+        "Train and evaluate on tiles with this side, in pixels of the image on disk.",
+        "640",
+    )
+    keep_empty_images: bool | None = _setting(
+        "data", "Train on images without boxes too, as examples of background.", "true"
+    )
+
+    flips: bool | Literal["horizontal", "vertical", "both"] | None = _setting(
+        "augmentation", "The ways to mirror images at random. true: horizontal.", "both"
+    )
+    scale_jitter: Annotated[float, Meta(ge=0, lt=1)] | None = _setting(
+        "augmentation", "Zoom each image in or out by up to this share, keeping its size.", "0.3"
+    )
+    color_jitter: Share | None = _setting(
+        "augmentation",
+        "Vary brightness, contrast and saturation by up to this share, and the hue a little.",
+        "0.2",
+    )
+    mosaic: Share | None = _setting(
+        "augmentation", "The share of images that are put together from parts of four.", "0.5"
+    )
 
     output_dir: Text | None = _setting(
         "train", "The run folder. Unset: work_dirs/<recipe's name>.", "work_dirs/mine"
@@ -128,7 +151,8 @@ class TrainingConfig:
     )
     pretrained: bool | Text | None = _setting(
         "train",
-        "A whole detector to start from: a path, a URL or hf://. true: the zoo's published one.",
+        "A whole detector to start from: a run folder, a file, a URL or hf://. "
+        "true: the zoo's published one.",
         "true",
         sets=["load_from"],
     )
@@ -166,6 +190,9 @@ class TrainingConfig:
     )
     export: ExportFormat | None = _setting(
         "train", "Export the best model as the run ends, as `odet export` does.", "onnx"
+    )
+    freeze: Names | None = _setting(
+        "train", "Modules that do not learn, by name, pattern or class.", "[backbone, neck]"
     )
     freeze_bn: bool | None = _setting(
         "train", "Keep every BN layer's statistics, scale and shift as they start.", "false"

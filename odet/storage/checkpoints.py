@@ -79,6 +79,12 @@ class Checkpoint:
         return self.content.get("state_dict", self.content)
 
     @property
+    def classes(self) -> tuple[str, ...]:
+        """The name of each label, if the file says."""
+        names = self.meta.get("CLASSES")
+        return tuple(map(str, names)) if isinstance(names, list | tuple | np.ndarray) else ()
+
+    @property
     def state(self) -> dict[str, Any]:
         """odet's part, which a stock checkpoint lacks."""
         state = self.meta.get("odet", {})

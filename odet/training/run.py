@@ -10,8 +10,8 @@ import torch
 from odet.backends.mmdet2.build import build_runner
 from odet.backends.mmdet2.datasets import build_datasets
 from odet.backends.mmdet2.debug_flags import apply_flags, confine_outputs, has_cut_data
+from odet.backends.mmdet2.initial_weights import load_initial_weights
 from odet.backends.mmdet2.log import logging_to
-from odet.backends.mmdet2.model import load_initial_weights
 from odet.backends.mmdet2.runner import Runner
 from odet.checks.requirements import require_data, require_trainable, require_usable
 from odet.config.extras import extras_of

@@ -19,7 +19,7 @@ _PATCHES = (
     *("images", "indexing", "operators", "panoptic", "training"),
 )
 # Saved configs name the classes in these modules as `odet.NAME`, so they must be registered.
-_COMPONENTS = ("folder_dataset", "lr_hooks")
+_COMPONENTS = ("augmentation", "folder_dataset", "lr_hooks")
 
 # Both frameworks give deprecation warnings as they load, which a user can do nothing about.
 with warnings.catch_warnings(), garbage_collection_paused():

@@ -71,6 +71,10 @@ def _transform(name: str) -> type:
     return datasets.PIPELINES.get(name) or class_or_empty(f"datasets.pipelines.{name}")
 
 
+def _transforms(*names: str) -> tuple[type, ...]:
+    return tuple(map(_transform, names))
+
+
 _REGISTRIES: dict[RegistryName, Any] = {
     "model": find("models.builder.MODELS") or _ModelRegistries(),
     "dataset": datasets.DATASETS,
@@ -96,6 +100,10 @@ _ROLES: dict[ComponentRole, tuple[RegistryName, tuple[type, ...]]] = {
     "flip": ("transform", (_transform("RandomFlip"),)),
     "crop": ("transform", (_transform("RandomCrop"),)),
     "box filter": ("transform", (_transform("FilterAnnotations"),)),
+    "colour jitter": ("transform", _transforms("PhotoMetricDistortion", "YOLOXHSVRandomAug")),
+    # The affine transform is what cuts a mosaic back to the size of one image.
+    "image mixing": ("transform", _transforms("Mosaic", "RandomAffine", "MixUp", "CopyPaste")),
+    "formatting": ("transform", _transforms("DefaultFormatBundle", "ImageToTensor")),
     "test-time augmentation": ("transform", (_transform("MultiScaleFlipAug"),)),
     "albumentations": ("transform", (_transform("Albu"),)),
     "annotated dataset": ("dataset", (CustomDataset,)),

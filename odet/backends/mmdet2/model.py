@@ -9,7 +9,7 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
-from mmcv import Config, ConfigDict
+from mmcv import Config
 from mmcv.parallel import MODULE_WRAPPERS, DataContainer
 from mmcv.runner import BaseModule
 from mmdet.core import BitmapMasks, PolygonMasks
@@ -21,11 +21,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from odet.backends.mmdet2.available import find
 from odet.backends.mmdet2.speed.fast_pipeline import assemble, is_raw
-from odet.config.extras import extras_of
+from odet.backends.mmdet2.speed.parts import named_modules
+from odet.config.extras import SECTION, Extras, extras_of
 from odet.config.load import copy_config
 from odet.config.sections import Section
 from odet.diagnostics.findings import OdetError
-from odet.storage.checkpoints import Checkpoint, portable
+from odet.storage.checkpoints import portable
 
 _PROPOSALS_PER_BOX = 8
 INITIALISES_WHEN_BUILT = not issubclass(BaseDetector, BaseModule)
@@ -46,30 +47,30 @@ def build_model(cfg: Config, *, for_training: bool) -> nn.Module:
         model.init_weights()
     if apply_searched_structure := find("utils.rfnext_init_model"):
         apply_searched_structure(model, cfg)
-    if for_training and extras_of(Section.of(cfg)).freeze_bn:
-        _freeze_norms(model)
+    if for_training:
+        _freeze(model, extras_of(Section.of(cfg)))
     return model
 
 
-def _freeze_norms(model: nn.Module) -> None:
-    for norm in (part for part in model.modules() if isinstance(part, _BatchNorm)):
-        vars(norm.requires_grad_(False).eval())["train"] = partial(_stay_frozen, norm)
+def _freeze(model: nn.Module, extras: Extras) -> None:
+    """A frozen BN layer keeps its statistics too."""
+    frozen = named_modules(model, extras.freeze, "freeze")
+    if extras.freeze_bn:
+        frozen |= {part for part in model.modules() if isinstance(part, _BatchNorm)}
+    for part in {inner for module in frozen for inner in module.requires_grad_(False).modules()}:
+        if isinstance(part, _BatchNorm):
+            vars(part.eval())["train"] = partial(_stay_frozen, part)
+    if extras.freeze and not any(one.requires_grad for one in model.parameters()):
+        raise OdetError(
+            "It freezes every weight of the model, so nothing would learn.",
+            code="bad-config",
+            where=f"{SECTION}.freeze",
+            remedy="Leave at least a head out of it.",
+        )
 
 
 def _stay_frozen(norm: nn.Module, mode: bool = True) -> nn.Module:
     return nn.Module.train(norm, False)
-
-
-def load_initial_weights(runner: Any, cfg: Config) -> None:
-    """Load `load_from`. A part that it does not fill first gets the weights of its own."""
-    stored = Checkpoint.read(cfg.load_from).weights
-    shapes = {n.removeprefix("module."): getattr(one, "shape", None) for n, one in stored.items()}
-    for path, init_cfg in extras_of(Section.of(cfg)).fallback_weights.items():
-        part = runner.model.module.get_submodule(path)
-        if any(shapes.get(name) != one.shape for name, one in part.named_parameters(path)):
-            part.init_cfg, part._is_init = ConfigDict(init=init_cfg).init, False
-            part.init_weights()
-    runner.load_checkpoint(cfg.load_from)
 
 
 def bare_detector(cfg: Config) -> Any:

@@ -26,6 +26,7 @@ from odet.backends.mmdet2.loader import Loader
 from odet.backends.mmdet2.model import OnDevice
 from odet.backends.mmdet2.nan_guard import NanGuardHook
 from odet.backends.mmdet2.state import RankState, gather_differences
+from odet.checks.records import ClassTransfer
 from odet.config.components import component_class
 from odet.diagnostics.findings import OdetError, some_of
 from odet.diagnostics.user_code import is_user_function
@@ -62,6 +63,8 @@ class Runner(BaseRunner):
     checkpoint_hook: Any = None
     optimizer_hook: Any = None
     resumed_from: str | None = None
+    class_transfer: ClassTransfer | None = None
+    """What was carried over from `load_from`, if its classes are not those of this run."""
     is_mirrored = False
     """Whether `work_dir` is the local mirror of a folder on a bucket."""
     users_save: Callable[..., None] | None = None

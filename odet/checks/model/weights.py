@@ -49,6 +49,7 @@ def check_initial_weights(context: Context) -> Iterator[Finding]:
     named = [("load_from", root.get("load_from"), model)]
     if not root.get("load_from"):  # It would have replaced them.
         named = list(_pretrained(root, model))
+    carried = transfer.tensors if (transfer := context.runner.class_transfer) else ()
     for key, name, module in named:
         try:
             stored = _tensors((saved := Checkpoint.read(name)).content)
@@ -59,13 +60,13 @@ def check_initial_weights(context: Context) -> Iterator[Finding]:
         # Constants, such as a fresh norm layer's, would match anything.
         sizes = {n: p.numel() for n, p in module.named_parameters() if p.dim() > 1}
         own = dict(module.named_parameters())
-        absent = [n for n in sizes if _fingerprint(own[n]) not in fingerprints]
+        absent = [n for n in sizes if n not in carried and _fingerprint(own[n]) not in fingerprints]
         if not absent:
             continue
         share = 1 - sum(sizes[n] for n in absent) / sum(sizes.values())
         layers = (n.removesuffix(".weight") for n in absent)
-        then, now = len(saved.meta.get("CLASSES") or ()), len(getattr(module, "CLASSES", ()))
-        is_for_others = 0 not in (then, now) and then != now
+        then, now = len(saved.classes), len(getattr(module, "CLASSES", ()))
+        is_for_others = 0 not in (then, now) and then != now and not carried
         is_poor = share < _POOR_SHARE or _lacks_backbone(absent, sizes)
         yield Finding(
             "partial-weights" if share else "partial-weights/none",
@@ -77,6 +78,54 @@ def check_initial_weights(context: Context) -> Iterator[Finding]:
             ),
             _remedy(stored, {n: own[n] for n in absent}, is_poor=share < _POOR_SHARE),
         )
+
+
+@register_check(
+    stage="weights",
+    codes={
+        "other-classes/carried-over": Code(
+            "The weights in `load_from` have other classes, or another order. Each class that both "
+            "have keeps what was learnt of it. This is a note.",
+            example="A model of cats and dogs, fine-tuned on dogs, owls and cats.",
+            fix="Nothing need change. A class is carried over only if its name is the same.",
+        ),
+        "other-classes/not-carried": Code(
+            "The weights in `load_from` share some classes with this run, but odet found no rows "
+            "that it could carry over. This is a note.",
+            example="A head whose constructor accepts only one value of `num_classes`.",
+            fix="Keep the checkpoint's list of classes, or expect them to be learnt anew.",
+        ),
+    },
+)
+def check_classes_carried_over(context: Context) -> Iterator[Finding]:
+    if (transfer := context.runner.class_transfer) is None:
+        return
+    old, new, matches, renamed = transfer.old, transfer.new, transfer.matches, transfer.renamed
+    if not transfer.tensors:
+        cause = "They have no layer that lists the classes as this model's do."
+        if transfer.obstacle:
+            cause = f"To find its classes, the model is built with one more: {transfer.obstacle}"
+        shared = some_of(new[label] for label in matches)
+        yield Finding(
+            "other-classes/not-carried",
+            "note",
+            "load_from",
+            f"The weights know {shared}, but nothing was carried over by name.\n{cause}",
+            f"Expect those classes to be learnt anew, or keep the weights' own: {some_of(old, 8)}.",
+        )
+        return
+    taken = matches | renamed
+    listings = {
+        "Carried over by name": [new[label] for label in matches],
+        "Taken to be renamed": [f"{old[label]} as {new[label]}" for label in renamed],
+        "Starting afresh": [name for label, name in enumerate(new) if label not in taken],
+        "Dropped": [name for label, name in enumerate(old) if label not in taken.values()],
+        "In the layers": [*dict.fromkeys(name.rpartition(".")[0] for name in transfer.tensors)],
+    }
+    lines = (f"{title}: {some_of(items, 8)}." for title, items in listings.items() if items)
+    message = "\n".join(["The weights have other classes, or another order.", *lines])
+    remedy = "Nothing need change, unless a class that starts afresh is only spelt differently."
+    yield Finding("other-classes/carried-over", "note", "load_from", message, remedy)
 
 
 def _pretrained(root: Section, model: nn.Module) -> Iterator[tuple[str, str, nn.Module]]:

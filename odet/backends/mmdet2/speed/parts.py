@@ -4,6 +4,7 @@ Assigning targets, losses, decoding boxes and NMS happen between them, and are l
 """
 
 from collections.abc import Callable, Iterator
+from fnmatch import fnmatchcase
 from functools import wraps
 from types import MethodType
 from typing import Any
@@ -13,6 +14,9 @@ from mmdet.models import BaseDetector
 from mmdet.models.roi_heads.base_roi_head import BaseRoIHead
 from torch import nn
 from torch.utils._pytree import tree_map_only
+
+from odet.config.extras import SECTION
+from odet.diagnostics.findings import OdetError, did_you_mean
 
 Forward = Callable[..., Any]
 """An unbound `forward`. It takes the module, so that a copy of the model uses its own weights."""
@@ -27,6 +31,26 @@ def parts(model: nn.Module, *, dense_only: bool = False) -> Iterator[nn.Module]:
             yield from parts(child, dense_only=dense_only)
         elif next(child.parameters(), None) is not None:
             yield child
+
+
+def named_modules(
+    model: nn.Module, patterns: str | tuple[str, ...], setting: str
+) -> set[nn.Module]:
+    """The modules that a setting of `odet_config` lists by name, by pattern or by class."""
+    modules, found = dict(model.named_modules()), set()
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        matching = {
+            module
+            for name, module in modules.items()
+            if fnmatchcase(name, pattern) or type(module).__name__ == pattern
+        }
+        if not matching:
+            names = {*modules, *(type(module).__name__ for module in modules.values())}
+            remedy = did_you_mean(pattern, names, "Give a name such as neck, or a class's name.")
+            message = f"The model has no module {pattern!r}."
+            raise OdetError(message, code="bad-config", where=f"{SECTION}.{setting}", remedy=remedy)
+        found |= matching
+    return found
 
 
 def wrap_forward(module: nn.Module, wrapper: Callable[[Forward], Forward]) -> None:

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
@@ -19,11 +18,17 @@ from mmcv.runner import (
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from odet.backends.mmdet2.speed.parts import Forward, map_tensors, parts, wrap_forward
+from odet.backends.mmdet2.speed.parts import (
+    Forward,
+    map_tensors,
+    named_modules,
+    parts,
+    wrap_forward,
+)
 from odet.config.components import component_class, is_kind
 from odet.config.extras import SECTION, Extras, extras_of
 from odet.config.sections import Section
-from odet.diagnostics.findings import OdetError, did_you_mean
+from odet.diagnostics.findings import OdetError
 
 _HALVES = (torch.bfloat16, torch.float16)
 
@@ -57,7 +62,7 @@ def cpu_has_bf16() -> bool:
 
 
 def mix_precision(model: nn.Module, extras: Extras, device: torch.device) -> None:
-    kept = _named(model, extras.amp_keep_fp32)
+    kept = named_modules(model, extras.amp_keep_fp32, "amp_keep_fp32")
     if (half := half_type(extras, device)) is None:
         return
     # It adds offsets to positions in the image, which half precision cannot tell apart.
@@ -74,22 +79,6 @@ def mix_precision(model: nn.Module, extras: Extras, device: torch.device) -> Non
         wrap_forward(part, _giving_fp32)
     for module in kept:
         wrap_forward(module, partial(_in_fp32, device))
-
-
-def _named(model: nn.Module, patterns: str | tuple[str, ...]) -> set[nn.Module]:
-    modules, found = dict(model.named_modules()), set()
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
-        matching = {
-            module
-            for name, module in modules.items()
-            if fnmatchcase(name, pattern) or type(module).__name__ == pattern
-        }
-        if not matching:
-            names = {*modules, *(type(module).__name__ for module in modules.values())}
-            remedy = did_you_mean(pattern, names, "Give a name such as neck, or a class's name.")
-            raise _bad_setting("amp_keep_fp32", f"The model has no module {pattern!r}.", remedy)
-        found |= matching
-    return found
 
 
 def _inner_names(layer: nn.Module, among: set[nn.Module]) -> list[str]:
