@@ -31,37 +31,6 @@ _SCALE_TOLERANCE = 0.08
 
 
 @register_check(
-    stage="pipeline",
-    codes={
-        "imperfect-score/detection-limit": Code(
-            "Validation images have more boxes than the model may detect, which caps its recall.",
-            example="`max_per_img=100` on images of 300 objects.",
-            fix="Raise `max_per_img` in `test_cfg`.",
-        )
-    },
-    rehearsal_only=True,
-)
-def check_detection_limit(context: Context) -> Iterator[Finding]:
-    root, box_counts = context.config, context.pipelines.val_box_counts
-    for section in (
-        part for owner in (root, *root.sections("model")) for part in owner.walk("test_cfg")
-    ):
-        most = section.get("max_per_img")
-        if most and most > 0 and sum(box_counts):
-            share = sum(min(count, most) for count in box_counts) / sum(box_counts)
-            if share < _NEARLY:
-                message = f"With {most} detections an image, {share:.0%} of the boxes can be found."
-                remedy = f"Raise it: a validation image has {max(box_counts)}."
-                yield Finding(
-                    "imperfect-score/detection-limit",
-                    "warning",
-                    section.key_of("max_per_img"),
-                    message,
-                    remedy,
-                )
-
-
-@register_check(
     stage="evaluate",
     codes={
         "imperfect-score/ground-truth": Code(

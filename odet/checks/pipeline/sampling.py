@@ -71,7 +71,6 @@ class PipelineRecord:
     val: SplitRecord | None
     picks: list[HardImage]
     """The hard images of the training split."""
-    val_box_counts: list[int]
     gives_empty_samples: bool
     """Whether the real run will train on samples without boxes."""
     may_give_empty_samples: bool
@@ -101,14 +100,14 @@ def record_pipelines(root: Section, context: Context) -> PipelineRecord:
     context.not_tested(f"the training pipeline beyond {train.draws:,} draws{among}")
     gives_empty, may_give_empty = from_main(lambda: _chance_of_empty_samples(train))
 
-    val, val_hard = None, HardImages()
+    val = None
     if datasets.val is not None:
         val_hard = search_hard_images(datasets.val, "validation", context)
         val = SplitRecord(root.sections("data.val"), datasets.val)
         extremes = [pick for pick in val_hard.picks if pick.is_extreme]
         with context.running_experiment():
             _Sampler(val, "validation", 0, context).run(extremes, share=_VALIDATION_SHARE)
-    return PipelineRecord(train, val, hard.picks, val_hard.box_counts, gives_empty, may_give_empty)
+    return PipelineRecord(train, val, hard.picks, gives_empty, may_give_empty)
 
 
 def search_hard_images(dataset: Any, split: str, context: Context) -> HardImages:
