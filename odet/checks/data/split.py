@@ -22,7 +22,7 @@ _LEAST_SIDE = 32  # MMDetection does not train on a smaller image.
 
 @dataclass(frozen=True, kw_only=True)
 class SplitSettings:
-    """How a config uses a split. A folder has no config, and gets MMDetection's defaults."""
+    """How a config uses a split. A folder has no config, and is taken as a recipe reads it."""
 
     key: str | None = None
     """Where the dataset is in the config, such as `data.train`."""
@@ -168,13 +168,13 @@ class CheckedSplit:
             _UNUSED_CLASS: ~self.has_used_class,
             _IN_DROPPED_IMAGE: ~self.is_image_kept[self.image_index],
         }
-        # All that `odet convert` writes is read by CocoDataset. XMLDataset keeps faulty boxes.
-        if self.settings.is_folder or self.format not in ("VOC", BUILT):
+        is_folder = self.settings.is_folder or not self.has_config
+        if is_folder or self.format not in ("VOC", BUILT):  # XMLDataset keeps faulty boxes.
             reasons[_EMPTY] = self.is_empty
             reasons[_OUTSIDE] = self.is_checkable & (self.share_inside == 0)
             reasons[_CROWD] = np.fromiter(self._each("crowd"), bool)
             reasons[_IGNORED] = np.fromiter(self._each("ignored"), bool)
-            if self.settings.is_folder:
+            if is_folder:
                 reasons[_DIFFICULT] = np.fromiter(self._each("difficult"), bool)
         else:
             reasons[_DIFFICULT] = np.fromiter(self._each("difficult"), bool)
@@ -190,6 +190,13 @@ class CheckedSplit:
     def is_box_kept(self) -> Flags:
         return _none_of(self.dropped_boxes, len(self.instances))
 
+    @cached_property
+    def reaches_model_empty(self) -> Flags:
+        """The boxes that are trained on with no area. One of them can make a loss infinite."""
+        is_unfiltered = self.is_for_training and not self.settings.filters_boxes
+        has_no_area = self.is_empty | (self.is_checkable & (self.share_inside == 0))
+        return has_no_area & self.is_box_kept & is_unfiltered
+
     @property
     def drop_counts(self) -> dict[DropReason, int]:
         """How many images, and then how many boxes, are dropped for each reason."""
@@ -201,7 +208,8 @@ class CheckedSplit:
     ) -> list[DataFinding]:
         """One finding for these boxes, if there are any. `detail` describes the box of a row."""
         indices = rows if isinstance(rows, list) else np.flatnonzero(rows)
-        return fault.findings(self.where, self._examples(indices, detail), len(indices))
+        among = None if self.reaches_model_empty[indices].any() else len(self.instances)
+        return fault.findings(self.where, self._examples(indices, detail), among)
 
     def _examples(
         self, indices: Iterable[int], detail: Callable[[int], str] | None
