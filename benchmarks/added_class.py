@@ -27,7 +27,8 @@ def class_aps(run: Path, data: Path, classes: list[str]) -> dict[str, float]:
     runner = build_runner(cfg, datasets, torch.device("cpu"))
     load_initial_weights(runner, cfg)
     runner.evaluation_hook.measure(runner)
-    truth = [datasets.val.get_ann_info(index) for index in range(len(datasets.val))]
+    val = runner.evaluation_hook.dataloader.dataset
+    truth = [val.get_ann_info(index) for index in range(len(val))]
     _, by_class = eval_map(runner.evaluation_hook.latest_results, truth, logger="silent", nproc=1)
     return {name: float(one["ap"]) for name, one in zip(classes, by_class, strict=True)}
 

@@ -129,6 +129,9 @@ class Framework(Protocol):
     def load_checkpoint(self, name: str) -> Any:
         """Read a checkpoint from a file or an address. A file's tensors are read when used."""
 
+    def read_initial_weights(self, name: str) -> Any:
+        """The `Checkpoint` that `load_from` names, converted if it is another library's."""
+
     def detect(self, model: Any, batch: Mapping[str, Any], *, rescale: bool) -> list[Any]:
         """Run a model on one test batch, and return one result for each image."""
 

@@ -9,19 +9,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from odet.backends.mmdet2.datasets import build_evaluation_split, image_file, label_names
+from odet.backends.mmdet2.datasets import build_evaluation_split, label_names
 from odet.backends.mmdet2.debug_flags import apply_flags
 from odet.backends.mmdet2.evaluation import evaluation_options
 from odet.backends.mmdet2.hooks import numeric_metrics
 from odet.backends.mmdet2.inference import (
-    as_result,
     batch_images,
     build_trained_model,
-    gathered,
     inference_source,
     predict,
     show_result,
-    with_masks_encoded,
     write_in_dataset_format,
 )
 from odet.backends.mmdet2.loader import build_loader
@@ -29,6 +26,7 @@ from odet.backends.mmdet2.log import logging_to
 from odet.backends.mmdet2.model import OnDevice
 from odet.backends.mmdet2.patches.evaluation import keeping_class_metrics
 from odet.backends.mmdet2.speed.fast_pipeline import speed_up
+from odet.backends.mmdet2.tiled_inference import Image, images_of_rank, predict_files
 from odet.checks.pipeline.fast_loader import slow_pipelines
 from odet.checks.requirements import (
     check_same_labels,
@@ -39,9 +37,9 @@ from odet.checks.requirements import (
 from odet.config.extras import extras_of
 from odet.config.sections import Section, plain
 from odet.config.splits import sources
-from odet.data.built_datasets import built_sources
+from odet.data.detections import Detections
 from odet.diagnostics.findings import UsageError
-from odet.distributed.launchers import rank, world_size
+from odet.distributed.launchers import rank
 from odet.evaluation.classes import by_class, show_classes
 from odet.evaluation.request import Evaluation, EvaluationRequest
 from odet.framework import Config
@@ -92,7 +90,7 @@ def run_test(
             require_images(dataset, "test")
             say(f"Testing {saved.name} on {len(dataset):,} images of {_dataset_name(root)}.")
             in_tiles = None
-            if request.settings.tile:
+            if request.settings.tile or extras_of(root).tile_size:
                 in_tiles = LoadedModel(
                     cfg, saved, device, request.settings, fuse_bn=request.fuse_bn
                 )
@@ -159,23 +157,18 @@ def _predict(
 def _predict_in_tiles(
     model: LoadedModel, dataset: Any, show: Show | None, request: EvaluationRequest
 ) -> list[Any]:
-    images = [
-        (image_file(source, info), info.get("img_info", info)["filename"])
-        for source in built_sources(dataset)
-        for info in source.data_infos
-    ]
-    # As a loader's sampler does it: ranks take images in turn, and repeats fill the last round.
-    turns = range(rank(), math.ceil(len(images) / world_size()) * world_size(), world_size())
-    results = []
-    with progress_counter("test", len(turns)) as advance:
-        for file, name in (images[turn % len(images)] for turn in turns):
-            ((_, found),) = model.run([file])
-            result = as_result(found, len(model.class_names))
-            if show:
-                show(str(file), name, result)
-            results.append(with_masks_encoded(result))
+    with progress_counter("test", len(images_of_rank(dataset))) as advance:
+
+        def detect(file: Path) -> Detections:
+            return next(model.run([file]))[1]
+
+        def after_image(image: Image, result: Any) -> None:
             advance()
-    return gathered(results, len(images), request.exchange_folder)
+            if show:
+                show(str(image[0]), image[1], result)
+
+        classes = len(model.class_names)
+        return predict_files(detect, dataset, classes, after_image, request.exchange_folder)
 
 
 def _shower(model: OnDevice, dataset: Any, request: EvaluationRequest) -> Show | None:

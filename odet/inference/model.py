@@ -13,11 +13,12 @@ from odet.backends.mmdet2.inference import (
     class_names,
     raise_failure,
 )
+from odet.backends.mmdet2.tiled_inference import detect_in_tiles
+from odet.config.extras import extras_of
 from odet.config.sections import Section
 from odet.data.detections import Detections
 from odet.framework import Config
 from odet.inference.requests import DetectionSettings
-from odet.inference.tiling import merge_tiles, tile_regions
 from odet.storage.checkpoints import Checkpoint
 
 
@@ -37,6 +38,8 @@ class LoadedModel:
         self._batch_size = settings.batch_size
         # A tile of another shape than the model's input would be shrunk more than its images were.
         self._tile_size = settings.tile_size(self.predictor.input_proportion)
+        if self._tile_size is None and (side := extras_of(Section.of(cfg)).tile_size):
+            self._tile_size = side, side  # The model was trained on such tiles.
 
     def run(
         self, images: Iterable[ImageSource], on_failure: OnFailure = raise_failure
@@ -47,7 +50,7 @@ class LoadedModel:
             return
         for image in images:
             try:
-                done = self._detect_in_tiles(image, tile_size)
+                done = detect_in_tiles(self.predictor, image, tile_size, self._batch_size)
             except Exception as error:
                 on_failure(image, error)
             else:
@@ -56,12 +59,3 @@ class LoadedModel:
     def reduction(self, image: PreparedImage) -> float:
         """How many times smaller the model saw an image that `run` gave. With tiles, 1."""
         return 1 if self._tile_size else image.reduction
-
-    def _detect_in_tiles(
-        self, source: ImageSource, tile_size: tuple[int, int]
-    ) -> tuple[PreparedImage, Detections]:
-        image = self.predictor.decode(source)
-        regions = tile_regions(image.size, tile_size)
-        tiles = (image.cropped(region) for region in regions)
-        in_tiles = (found for _, found in self.predictor.run(tiles, self._batch_size))
-        return image, merge_tiles(regions, in_tiles, image.size)

@@ -10,8 +10,8 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from odet.data.detections import Detections
+from odet.data.tiling import PlacedMask
 from odet.diagnostics.findings import OdetError, UsageError, path_remedy
-from odet.inference.tiling import PlacedMask
 from odet.reporting.drawing import Painter
 
 _TO_BGR = {

@@ -66,7 +66,7 @@ class TrainedModel:
             message = f"This names the weights already, and {weights} is given too."
             raise UsageError(message, where=name, remedy="Name one checkpoint, or a config first.")
         if name.startswith(HUB_PREFIX) and not name.endswith((".pth", ".pt")):
-            from odet.inference.hub import ZOO_DETR, HubDetr
+            from odet.backends.hub_detr import ZOO_DETR, HubDetr
 
             model = HubDetr.of(name)
             own_name = model.name.repository.partition("/")[2]
@@ -85,15 +85,13 @@ class TrainedModel:
 
     def read(self, cfg: Config) -> "Checkpoint":
         """The checkpoint, in the form that the config's model takes."""
+        from odet.backends.hub_detr import in_zoo_form
         from odet.backends.mmdet2.inference import inference_classes
-        from odet.inference.hub import CLASSIFIER, HubDetr
         from odet.storage.checkpoints import Checkpoint
 
         saved = Checkpoint.read(self.weights)
-        if self.weights.startswith(HUB_PREFIX) and f"{CLASSIFIER}.weight" in saved.weights:
-            classes = inference_classes(Section.of(cfg))
-            return Checkpoint(saved.name, HubDetr.of(saved.name).converted(saved.weights, classes))
-        return saved
+        is_from_hub = self.weights.startswith(HUB_PREFIX)
+        return in_zoo_form(saved, inference_classes(Section.of(cfg))) if is_from_hub else saved
 
     @property
     def threshold(self) -> float | None:

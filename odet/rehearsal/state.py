@@ -17,7 +17,11 @@ from odet.backends.mmdet2.adoption import adopt, datasets_of
 from odet.backends.mmdet2.build import build_runner
 from odet.backends.mmdet2.datasets import build_datasets
 from odet.backends.mmdet2.early_stopping import EarlyStoppingHook
-from odet.backends.mmdet2.initial_weights import load_by_class_name, load_initial_weights
+from odet.backends.mmdet2.initial_weights import (
+    load_by_class_name,
+    load_initial_weights,
+    read_initial_weights,
+)
 from odet.backends.mmdet2.log import logging_to
 from odet.backends.mmdet2.patches.checkpoints import NotDownloadedError, absent_weights_skipped
 from odet.backends.mmdet2.patches.norms import unsynchronise
@@ -189,7 +193,7 @@ class Attempt:
                     f"the weights {weights}, which load_from does not replace"
                 )
                 fit_frozen_norms(runner.model)
-                load_by_class_name(runner, self.cfg, Checkpoint.read(self.cfg.load_from))
+                load_by_class_name(runner, self.cfg, read_initial_weights(self.cfg.load_from))
         return runner
 
     def new_recorder(

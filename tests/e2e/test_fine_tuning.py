@@ -12,6 +12,7 @@ from helpers import SCRIPTED, hook, read_json, recipe, variant
 from trivial_model import FASTER_RCNN, use_trivial_model
 from weights_server import publish, serving
 
+import odet
 from odet import OdetError, load_config
 from odet.storage.result_file import find_checkpoint
 
@@ -197,3 +198,22 @@ def test_all_the_augmentation_at_once_passes_a_rehearsal(rehearse):
     """
     report = rehearse(recipe(text, FASTER_RCNN))
     assert [one for one in report["findings"] if one["severity"] != "note"] == []
+
+
+def test_validation_and_odet_test_detect_in_the_same_tiles(learnt, train):
+    text = f"""
+        pretrained: {learnt}
+        tile_size: 200
+        max_iters: 1
+        lr: 1e-9
+        metric: [bbox, segm]
+    """
+    Path("tiny.py").write_text(Path(FASTER_RCNN).read_text())
+    train(config=recipe(text, "learner.py"))
+    validated = read_json("run/train_result.json")["models"]["best"]["scores"]
+    metrics = [
+        odet.test("run", device="cpu", overrides=overrides).metrics
+        for overrides in ({}, {"odet_config.tile_size": None})
+    ]
+    for name in ("bbox_mAP_50", "segm_mAP_50"):
+        assert 0 < validated[name] == pytest.approx(metrics[0][name], abs=1e-3) != metrics[1][name]

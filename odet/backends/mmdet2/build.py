@@ -27,6 +27,7 @@ from odet.backends.mmdet2.speed.fast_pipeline import speed_up
 from odet.backends.mmdet2.speed.kernels import fuse, tune
 from odet.backends.mmdet2.speed.multigrid import MultigridHook
 from odet.backends.mmdet2.speed.precision import amp_optimizer_hook
+from odet.backends.mmdet2.tiled_inference import ValidationTiling
 from odet.config.components import component_class
 from odet.config.dump import config_text
 from odet.config.extras import extras_of, wants_val_loss
@@ -141,6 +142,8 @@ def _register_hooks(runner: Runner, cfg: Config, data: Datasets, run_folder: Pat
         evaluation = build_evaluation(cfg, build_loader(cfg, "val", data.val))
         runner.register_hook(evaluation, "LOW")
         runner.evaluation_hook = evaluation
+        if extras.tile_size:
+            evaluation.tiling = ValidationTiling(Section.of(cfg), extras.tile_size)
         if wants_val_loss(Section.of(cfg)):
             evaluation.loss_loader = build_loader(cfg, "val_for_loss", data.val_for_loss)
         if extras.early_stopping:

@@ -22,6 +22,7 @@ from odet.backends.mmdet2.loader import Loader
 from odet.backends.mmdet2.log import prints_logged
 from odet.backends.mmdet2.model import OnDevice
 from odet.backends.mmdet2.patches.evaluation import ClassMetrics, keeping_class_metrics
+from odet.backends.mmdet2.tiled_inference import ValidationTiling, images_of_rank
 from odet.config.components import parameter_names
 from odet.diagnostics.findings import OdetError
 from odet.distributed.ranks import announce_stop, raise_if_job_ended
@@ -55,6 +56,7 @@ class EvaluationHook(_StockHook, EngineHook):
 
     loss_loader: Loader | None = None
     """Validation images in the training pipeline, if their loss is wanted."""
+    tiling: ValidationTiling | None = None
     evaluated_step: int | None = None
     """How many steps were done at the last evaluation."""
 
@@ -174,8 +176,9 @@ class EvaluationHook(_StockHook, EngineHook):
             stop_signal.raise_if_received()
             raise_if_job_ended()
 
-        runner.notify("before_evaluation", len(self.dataloader) + len(self.loss_loader or ()))
-        self.latest_results = predict(
+        batches = images_of_rank(self.dataloader.dataset) if self.tiling else self.dataloader
+        runner.notify("before_evaluation", len(batches) + len(self.loss_loader or ()))
+        self.latest_results = (self.tiling.predict if self.tiling else predict)(
             runner.model, self.dataloader, after_batch, self._exchange_folder
         )
         loss = {}

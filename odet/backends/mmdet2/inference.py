@@ -108,20 +108,26 @@ def predict(
 
     Ranks exchange their results through collectives, or through `exchange_folder` if it is given.
     """
-    # Hooks may have frozen some layers' statistics, which `model.train()` would forget.
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
     results: list[Any] = []
-    try:
+    with evaluation_mode(model):
         for batch in loader:
             with torch.no_grad():
                 batch_results = detect(model, batch, rescale=True)
             after_batch(batch, batch_results)
             results.extend(map(with_masks_encoded, batch_results))
+    return gathered(results, len(loader.dataset), exchange_folder)  # type: ignore[arg-type]
+
+
+@contextmanager
+def evaluation_mode(model: nn.Module) -> Iterator[None]:
+    # Hooks may have frozen some layers' statistics, which `model.train()` would forget.
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        yield
     finally:
         for module, training in modes:
             module.training = training
-    return gathered(results, len(loader.dataset), exchange_folder)  # type: ignore[arg-type]
 
 
 def with_masks_encoded(result: Any) -> Any:

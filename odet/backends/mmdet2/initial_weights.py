@@ -6,18 +6,23 @@ from typing import Any
 from mmcv import Config, ConfigDict
 from torch import Tensor
 
+from odet.backends.hub_detr import in_zoo_form, is_converted
 from odet.backends.mmdet2.class_rows import carry_rows, class_axes, match_classes
 from odet.backends.mmdet2.datasets import configured_names
 from odet.checks.records import ClassTransfer
 from odet.config.extras import extras_of
 from odet.config.sections import Section
 from odet.diagnostics.tracebacks import describe, log_traceback
-from odet.storage.checkpoints import Checkpoint
+from odet.storage.checkpoints import Checkpoint, load_weights
+
+
+def read_initial_weights(name: str) -> Checkpoint:
+    return in_zoo_form(Checkpoint.read(name))
 
 
 def load_initial_weights(runner: Any, cfg: Config) -> None:
     """Load `load_from`. A part that it does not fill first gets the weights of its own."""
-    saved = Checkpoint.read(cfg.load_from)
+    saved = read_initial_weights(cfg.load_from)
     shapes = {name: getattr(one, "shape", None) for name, one in _tensors(saved).items()}
     for path, init_cfg in extras_of(Section.of(cfg)).fallback_weights.items():
         part = runner.model.module.get_submodule(path)
@@ -40,7 +45,10 @@ def load_by_class_name(runner: Any, cfg: Config, saved: Checkpoint) -> None:
         labels = transfer.matches | transfer.renamed
         carried = carry_rows(model.state_dict(), _tensors(saved), axes, labels, counts)
         runner.class_transfer = replace(transfer, tensors=tuple(carried))
-    runner.load_checkpoint(cfg.load_from)
+    if is_converted(saved):
+        load_weights(model, saved.weights)
+    else:
+        runner.load_checkpoint(cfg.load_from)  # A runner of the user's may have its own way.
     own = model.state_dict()
     for name, tensor in carried.items():
         own[name].copy_(tensor)
@@ -51,7 +59,7 @@ def _planned_transfer(saved: Checkpoint, runner: Any) -> ClassTransfer | None:
     old, new = saved.classes, tuple(runner.meta["CLASSES"])
     # Stock MMDetection saves the config's order of names, even where a COCO file gives the labels
     # another. With the same list in this config, the labels have not moved.
-    is_stock = "odet" not in saved.meta
+    is_stock = not ("odet" in saved.meta or is_converted(saved))
     if old == new or (is_stock and old == configured_names(runner.train_loader.dataset)):
         return None
     if not (matches := match_classes(old, new)):

@@ -30,6 +30,7 @@ from odet.backends.mmdet2.available import class_or_empty, find
 from odet.backends.mmdet2.datasets import build_source, configured_names, known_labels, label_names
 from odet.backends.mmdet2.folder_dataset import FolderDataset
 from odet.backends.mmdet2.hooks import numeric_metrics
+from odet.backends.mmdet2.initial_weights import read_initial_weights
 from odet.backends.mmdet2.log import prints_logged
 from odet.backends.mmdet2.model import INITIALISES_WHEN_BUILT, OnDevice, bare_detector, detect
 from odet.backends.mmdet2.patches.checkpoints import load_existing, load_from_local
@@ -49,6 +50,7 @@ __all__ = [
     "keep_images",
     "known_labels",
     "label_names",
+    "read_initial_weights",
 ]
 
 PACKAGES: tuple[str, ...] = ("mmdet", "mmcv")

@@ -52,7 +52,8 @@ def check_initial_weights(context: Context) -> Iterator[Finding]:
     carried = transfer.tensors if (transfer := context.runner.class_transfer) else ()
     for key, name, module in named:
         try:
-            stored = _tensors((saved := Checkpoint.read(name)).content)
+            read = framework().read_initial_weights if key == "load_from" else Checkpoint.read
+            stored = _tensors((saved := read(name)).content)
         except (OdetError, OSError) as error:  # Its own code knows the name, or it is not here.
             context.not_tested(f"what {key} loads: {error}")
             continue

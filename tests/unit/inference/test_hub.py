@@ -10,7 +10,7 @@ import torch
 from huggingface_hub import constants
 
 import odet
-from odet.inference.hub import HubDetr
+from odet.backends.hub_detr import HubDetr
 from odet.storage.downloads import HubName
 
 SETTINGS = {

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from odet.data.detections import Detections
-from odet.inference.tiling import OVERLAP, merge_tiles, tile_regions
+from odet.data.tiling import OVERLAP, merge_tiles, tile_regions
 
 SIZE = (300, 200)
 REGIONS = tile_regions(SIZE, (100, 80))

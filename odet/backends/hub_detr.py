@@ -2,12 +2,15 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Self
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Self
 
 from odet.data.parsing import parse_json
 from odet.diagnostics.findings import OdetError
-from odet.storage.downloads import HubName
+from odet.storage.downloads import HUB_PREFIX, HubName
+
+if TYPE_CHECKING:
+    from odet.storage.checkpoints import Checkpoint
 
 ZOO_DETR = "mmdet::detr/detr_r50_8x2_150e_coco.py"
 CLASSIFIER = "class_labels_classifier"
@@ -24,6 +27,7 @@ _FIXED_SETTINGS = {
     "dilation": False,
     "use_timm_backbone": True,
 }
+_CONVERTED = "converted_from_transformers"
 _DEPTHS = {"resnet50": 50, "resnet101": 101, "resnet152": 152}
 _COCO_IDS = 91
 _UNUSED_COCO_IDS = (0, 12, 26, 29, 30, 45, 66, 68, 69, 71, 83)
@@ -108,7 +112,18 @@ class HubDetr:
             names, rows = list(classes), [rows[names.index(name)] for name in classes]
         for name in ("bbox_head.fc_cls.weight", "bbox_head.fc_cls.bias"):
             state[name] = state[name][[*rows, -1]]  # The last row is "no object".
-        return {"meta": {"CLASSES": tuple(names)}, "state_dict": state}
+        return {"meta": {"CLASSES": tuple(names), _CONVERTED: True}, "state_dict": state}
+
+
+def in_zoo_form(saved: "Checkpoint", classes: Sequence[str] = ()) -> "Checkpoint":
+    """The checkpoint as it is, unless it is a DETR of `transformers` from the Hub."""
+    if saved.name.startswith(HUB_PREFIX) and f"{CLASSIFIER}.weight" in saved.weights:
+        return replace(saved, content=HubDetr.of(saved.name).converted(saved.weights, classes))
+    return saved
+
+
+def is_converted(saved: "Checkpoint") -> bool:
+    return _CONVERTED in saved.meta
 
 
 def _why_not_the_zoos_detr(settings: Mapping[str, Any]) -> str | None:
