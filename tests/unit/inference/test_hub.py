@@ -10,7 +10,8 @@ import torch
 from huggingface_hub import constants
 
 import odet
-from odet.backends.hub_detr import HubDetr
+from odet.backends.hub_detr import HubDetr, is_converted
+from odet.backends.mmdet2.initial_weights import read_initial_weights
 from odet.storage.downloads import HubName
 
 SETTINGS = {
@@ -104,3 +105,11 @@ def test_another_model_is_refused_with_the_reason(repository, change, said):
     (repository / "config.json").write_text(json.dumps(SETTINGS | change))
     with pytest.raises(odet.OdetError, match=said):
         odet.Detector("hf://lab/any-name")
+
+
+def test_a_run_starts_from_the_converted_weights_with_all_their_classes(repository):
+    weights = {f"class_labels_classifier.{kind}": torch.arange(3) for kind in ("weight", "bias")}
+    safetensors.torch.save_file(weights, repository / "model.safetensors")
+    saved = read_initial_weights("hf://lab/any-name")
+    assert (saved.classes, is_converted(saved)) == (("cat", "dog"), True)
+    assert saved.weights["bbox_head.fc_cls.bias"].tolist() == [0, 1, 2]
