@@ -83,4 +83,5 @@ def test_a_run_that_dies_at_any_file_operation_leaves_a_folder_that_resumes(trai
             break
         train("--auto-resume", config=config)
         assert same_weights("unbroken/epoch_2.pth", "run/epoch_2.pth"), operation
+        assert same_weights("unbroken/best.pth", "run/best.pth"), operation
     assert (status, operation > 30) == (0, True)

@@ -111,7 +111,8 @@ def test_epochs_between_evaluations_and_saves_and_a_resume(train):
 
 def test_pretrained_weights_arrive_and_a_head_of_other_classes_starts_afresh(train):
     donor = runner_of(seed=1).model.module
-    torch.save({"state_dict": donor.state_dict(), "meta": {"CLASSES": donor.CLASSES}}, "whole.pth")
+    meta = {"CLASSES": ("ant", "bee", "fly")}
+    torch.save({"state_dict": donor.state_dict(), "meta": meta}, "whole.pth")
     torch.save(donor.backbone.state_dict(), "backbone.pth")
     assert torch.equal(
         runner_of(pretrained_backbone="backbone.pth").model.module.backbone.conv1.weight,
