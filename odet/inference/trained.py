@@ -1,7 +1,6 @@
 """Find a trained model's config and checkpoint, whichever way the user has named it."""
 
 import os
-import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -14,7 +13,7 @@ from odet.framework import Config, setup
 from odet.runtime.loading import ConfigSource, config_name, enter_project_of
 from odet.storage.downloads import HUB_PREFIX, published_weights
 from odet.storage.odps import on_bucket
-from odet.storage.result_file import find_checkpoint, read_result
+from odet.storage.result_file import best_checkpoint, find_checkpoint, read_result
 
 if TYPE_CHECKING:
     from odet.storage.checkpoints import Checkpoint
@@ -44,8 +43,8 @@ class TrainedModel:
         """Without `weights`, a run folder has its best checkpoint, and a zoo config the zoo's."""
         weights = os.fspath(weights) if weights else None
         if (folder := run_folder_named(source)) is not None:
-            config = _saved_config(folder, result := read_result(folder))
-            file = _checkpoint_named(weights, folder) if weights else _best_in(folder, result)
+            config = _saved_config(folder, read_result(folder))
+            file = _checkpoint_named(weights, folder) if weights else best_checkpoint(folder)
             return cls(config, file, folder, read_result(Path(file).parent))
         if isinstance(source, str | os.PathLike):
             if names_weights(name := os.fspath(source)):
@@ -67,7 +66,7 @@ class TrainedModel:
             message = f"This names the weights already, and {weights} is given too."
             raise UsageError(message, where=name, remedy="Name one checkpoint, or a config first.")
         if name.startswith(HUB_PREFIX) and not name.endswith((".pth", ".pt")):
-            from odet.inference.hub import ZOO_DETR, HubDetr
+            from odet.backends.hub_detr import ZOO_DETR, HubDetr
 
             model = HubDetr.of(name)
             own_name = model.name.repository.partition("/")[2]
@@ -86,15 +85,13 @@ class TrainedModel:
 
     def read(self, cfg: Config) -> "Checkpoint":
         """The checkpoint, in the form that the config's model takes."""
+        from odet.backends.hub_detr import in_zoo_form
         from odet.backends.mmdet2.inference import inference_classes
-        from odet.inference.hub import CLASSIFIER, HubDetr
         from odet.storage.checkpoints import Checkpoint
 
         saved = Checkpoint.read(self.weights)
-        if self.weights.startswith(HUB_PREFIX) and f"{CLASSIFIER}.weight" in saved.weights:
-            classes = inference_classes(Section.of(cfg))
-            return Checkpoint(saved.name, HubDetr.of(saved.name).converted(saved.weights, classes))
-        return saved
+        is_from_hub = self.weights.startswith(HUB_PREFIX)
+        return in_zoo_form(saved, inference_classes(Section.of(cfg))) if is_from_hub else saved
 
     @property
     def threshold(self) -> float | None:
@@ -193,23 +190,3 @@ def _checkpoint_named(name: str, folder: Path) -> str:
         where=name,
         remedy=f"The run folder has {present or 'no checkpoint'}.",
     )
-
-
-def _best_in(folder: Path, result: dict[str, Any]) -> str:
-    """The best or else the newest checkpoint: by the result file, or failing that by name."""
-    models = result.get("models", {})
-    listed = [folder / models[key]["weights"] for key in ("best", "last_1") if key in models]
-    for file in (*listed, *sorted(folder.glob("*.pth"), key=_preference, reverse=True)):
-        if file.is_file():
-            return str(file)
-    raise OdetError(
-        "This run folder holds no checkpoint.",
-        code="missing-checkpoint",
-        where=str(folder),
-        remedy="Wait for the run to save one, or name one with -w.",
-    )
-
-
-def _preference(file: Path) -> tuple[bool, int]:
-    number = re.search(r"\d+$", file.stem)
-    return file.name.startswith("best_"), int(number[0]) if number else 0

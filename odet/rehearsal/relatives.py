@@ -31,7 +31,7 @@ _CLASS_COUNTS = ("num_classes", "num_things_classes", "num_stuff_classes")
 _REGISTRIES_OF_MODELS: tuple[RegistryName, ...] = ("model", "assigner", "sampler", "coder")
 _NEEDED_TRANSFORMS: tuple[ComponentRole, ...] = (
     *("image loader", "annotation loader", "resize", "normalize", "pad", "flip"),
-    *("test-time augmentation", "formatting"),
+    *("test-time augmentation", "formatting", "collecting"),
 )
 
 

@@ -19,8 +19,12 @@ from odet.backends.mmdet2.build import build_runner
 from odet.backends.mmdet2.datasets import build_datasets
 from odet.backends.mmdet2.debug_flags import confine_outputs
 from odet.backends.mmdet2.early_stopping import EarlyStoppingHook
+from odet.backends.mmdet2.initial_weights import (
+    load_by_class_name,
+    load_initial_weights,
+    read_initial_weights,
+)
 from odet.backends.mmdet2.log import logging_to
-from odet.backends.mmdet2.model import load_initial_weights
 from odet.backends.mmdet2.patches.checkpoints import NotDownloadedError, absent_weights_skipped
 from odet.backends.mmdet2.patches.norms import unsynchronise
 from odet.backends.mmdet2.runner import Runner
@@ -227,7 +231,7 @@ class Attempt:
                     f"the weights {weights}, which load_from does not replace"
                 )
                 omissions.fit_frozen_norms(runner.model)
-                runner.load_checkpoint(self.cfg.load_from)
+                load_by_class_name(runner, self.cfg, read_initial_weights(self.cfg.load_from))
         return runner
 
     def new_recorder(

@@ -30,6 +30,7 @@ from odet.backends.mmdet2.available import class_or_empty, find
 from odet.backends.mmdet2.datasets import build_source, configured_names, known_labels, label_names
 from odet.backends.mmdet2.folder_dataset import FolderDataset
 from odet.backends.mmdet2.hooks import numeric_metrics
+from odet.backends.mmdet2.initial_weights import read_initial_weights
 from odet.backends.mmdet2.loader import collate_samples as collate
 from odet.backends.mmdet2.log import prints_logged
 from odet.backends.mmdet2.model import INITIALISES_WHEN_BUILT, OnDevice, bare_detector, detect
@@ -51,6 +52,7 @@ __all__ = [
     "keep_images",
     "known_labels",
     "label_names",
+    "read_initial_weights",
 ]
 
 PACKAGES: tuple[str, ...] = ("mmdet", "mmcv")
@@ -73,6 +75,10 @@ def _transform(name: str) -> type:
     return datasets.PIPELINES.get(name) or class_or_empty(f"datasets.pipelines.{name}")
 
 
+def _transforms(*names: str) -> tuple[type, ...]:
+    return tuple(map(_transform, names))
+
+
 _REGISTRIES: dict[RegistryName, Any] = {
     "model": find("models.builder.MODELS") or _ModelRegistries(),
     "dataset": datasets.DATASETS,
@@ -84,7 +90,6 @@ _REGISTRIES: dict[RegistryName, Any] = {
     "sampler": BBOX_SAMPLERS,
     "coder": BBOX_CODERS,
 }
-_FORMATTING = ("DefaultFormatBundle", "ImageToTensor", "ToTensor", "ToDataContainer", "Collect")
 _IOU_LOSSES = tuple(loss for name, loss in vars(models.losses).items() if name.endswith("IoULoss"))
 _OTHER_HEADS = tuple(
     class_or_empty(f"models.{name}")
@@ -99,9 +104,13 @@ _ROLES: dict[ComponentRole, tuple[RegistryName, tuple[type, ...]]] = {
     "flip": ("transform", (_transform("RandomFlip"),)),
     "crop": ("transform", (_transform("RandomCrop"),)),
     "box filter": ("transform", (_transform("FilterAnnotations"),)),
+    "colour jitter": ("transform", _transforms("PhotoMetricDistortion", "YOLOXHSVRandomAug")),
+    # The affine transform is what cuts a mosaic back to the size of one image.
+    "image mixing": ("transform", _transforms("Mosaic", "RandomAffine", "MixUp", "CopyPaste")),
+    "formatting": ("transform", _transforms("DefaultFormatBundle", "ImageToTensor")),
     "test-time augmentation": ("transform", (_transform("MultiScaleFlipAug"),)),
     "albumentations": ("transform", (_transform("Albu"),)),
-    "formatting": ("transform", tuple(map(_transform, _FORMATTING))),
+    "collecting": ("transform", _transforms("ToTensor", "ToDataContainer", "Collect")),
     "annotated dataset": ("dataset", (CustomDataset,)),
     "coco dataset": ("dataset", (datasets.CocoDataset,)),
     "voc dataset": ("dataset", (class_or_empty("datasets.XMLDataset"),)),
