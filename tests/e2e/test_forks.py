@@ -3,15 +3,20 @@
 A process can import only one MMDetection, so each command here has a process of its own.
 """
 
+import io
 import os
+import re
 import shutil
 import subprocess
 import sys
+import tarfile
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 import torch
 from helpers import errors, read_json, variant
+from mock_pai import PROJECT, MockPai
 
 RETINANET = """
 model = dict(
@@ -146,6 +151,35 @@ def test_a_forks_run_keeps_its_pretrained_weights_and_its_code(fork, python):
     assert predicted.status == 0, predicted.output
     assert "The fork detects." in predicted.output
     assert "[other-stack]" in predicted.output
+
+
+def test_a_submitted_job_trains_the_fork(fork, python, tmp_path_factory):
+    append(fork / HEAD, OWN_LOSS)
+    machine = tmp_path_factory.mktemp("machine")
+    for name in list(os.environ):
+        if re.match(r"ODPS_|ALIBABA_CLOUD_|\w+_proxy$", name, re.IGNORECASE):
+            del os.environ[name]
+    flags = "--device=cpu", "--max-iters=2", "--no-validate", "--no-rehearsal", "--image=torch26"
+    with closing(MockPai()) as service:
+        submitted = python(
+            *("-m", "odet", "submit", "variant.py", *flags),
+            "--bucket=oss://images/team/?role_arn=acs:ram::1:role/pai&host=oss.invalid",
+            ALIBABA_CLOUD_ACCESS_KEY_ID="made-up/" + "id",
+            ALIBABA_CLOUD_ACCESS_KEY_SECRET="made-up/" + "secret",
+            ODPS_ENDPOINT=service.endpoint,
+            ODPS_PROJECT_NAME=PROJECT,
+            PYODPS_DIR=str(machine / "pyodps"),
+        )
+    assert submitted.status == 0, submitted.output
+    (archive,) = service.resources.values()
+    with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
+        tar.extractall(code := machine / "code", filter="data")
+    shutil.copytree("data", bucket := machine / "bucket")
+    done = python(code / service.jobs[0]["entryFile"], ODPS_BUCKET=str(bucket))
+    assert done.status == 0, done.output
+    assert "loss_of_fork" in done.output
+    stack = read_json(bucket / "work_dirs/variant/train_result.json")["stack"]["mmdet"]
+    assert (stack["path"], stack["changed_files"]) == (str(code / "mmdet"), [HEAD])
 
 
 def test_an_installed_old_release_is_used(release, python):
