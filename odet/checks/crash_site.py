@@ -117,11 +117,16 @@ def _innermost_component(statements: list[Statement], root: Section) -> tuple[Se
         choices = (
             [one for one in alike if one.key == keys_of_layers.get(id(running), called_key)],
             [one for one in alike if current and is_within(one.key, current.key)],
-            alike[:1] if is_user_code(running) else alike,
+            alike[:1] if is_user_code(running) or _are_datasets(alike) else alike,
         )
         current = next((choice[0] for choice in choices if len(choice) == 1), current)
     is_inside = current is not None and layer_key.startswith(f"{current.key}.")
     return current, layer_key.removeprefix(f"{current.key}.") if current and is_inside else ""
+
+
+def _are_datasets(sections: list[Section]) -> bool:
+    """The splits mostly share a class, and the training split is built first."""
+    return all("pipeline" in section.values for section in sections)
 
 
 def _type_name(section: Section) -> str:

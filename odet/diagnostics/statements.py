@@ -127,6 +127,8 @@ def describe_value(value: Any) -> str:
         and len(text := repr(value) if isinstance(value, str) else str(value)) <= _LONGEST_REPR
     ):
         return text
+    if type(value).__name__.lower().endswith("dtype"):
+        return str(value)
     name = type(value).__name__
     length = f" of {len(value)}" if isinstance(value, list | tuple | dict) else ""
     return f"{'an' if name[0].lower() in 'aeiou' else 'a'} {name}{length}"

@@ -9,7 +9,12 @@ from odet.config.sections import is_within
 from odet.diagnostics.bisection import Result, smallest_undoing
 from odet.diagnostics.findings import Finding
 from odet.rehearsal.collector import RecordedCrash
-from odet.rehearsal.relatives import changes_from_relatives, milder_changes, optional_parts
+from odet.rehearsal.relatives import (
+    changes_from_relatives,
+    milder_changes,
+    optional_parts,
+    other_dataset_class,
+)
 from odet.rehearsal.shrink import Scale
 from odet.rehearsal.state import Rehearsal
 from odet.rehearsal.trials import Outcome, Step, Trial, steps_to_reproduce
@@ -125,7 +130,9 @@ def _causes(trial: Trial, crash: RecordedCrash, search: Search) -> list[Differen
 def _suspects(trial: Trial, crash: RecordedCrash) -> Iterator[list[Difference]]:
     """Groups of changes, of which each may hold the cause. The likeliest come first."""
     root, origins = trial.rehearsal.root, trial.rehearsal.context.origins
-    every = (*changes_from_relatives(root, origins), optional_parts(root))
+    every = [*changes_from_relatives(root, origins), optional_parts(root)]
+    if trial.step is Step.SAMPLES and not (crash.draws or crash.is_in_users_code):
+        every.append(other_dataset_class(root, origins))
     groups = list(filter(None, (read_by(trial.step, group) for group in every)))
     # The user's own line is a good place already, so only the latest changes are worth the time.
     for group in groups[:1] if crash.is_in_users_code else groups:

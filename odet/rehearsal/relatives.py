@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from odet.config.components import component_class, has_role, is_frameworks
@@ -16,7 +17,7 @@ from odet.config.differences import (
 from odet.config.load import with_references_filled
 from odet.config.origins import Origins
 from odet.config.sections import ABSENT, Section, plain, same
-from odet.config.splits import datasets, wrapped
+from odet.config.splits import datasets, sources, wrapped
 from odet.diagnostics.user_code import is_user_function, place, user_classes_of
 from odet.framework import ComponentRole, RegistryName
 
@@ -77,6 +78,19 @@ def _on_our_data(relative: Section, ours: Section) -> Mapping[str, Any]:
         if name not in ("train", "val", "test"):
             data.values["data"][name] = value
     return {**relative.values, **data.values}
+
+
+def other_dataset_class(root: Section, origins: Origins) -> list[Difference]:
+    """The zoo's dataset class in place of ours, which helps if our files are in its format."""
+    theirs = next((one.get("type") for one in sources(Section(origins.zoo_values), "train")), None)
+    ours = [one for split in ("train", "val") for one in sources(root, split)] if theirs else []
+    changes = [
+        change
+        for source in ours
+        for change in differences(source.get("type"), theirs, (*path_of(source.key), "type"))
+    ]
+    edits = tuple(edit for change in changes for edit in change.edits)
+    return [replace(change, edits=edits) for change in changes[:1]]
 
 
 def optional_parts(root: Section) -> list[Difference]:

@@ -73,6 +73,11 @@ CRASHES = {
         "data.train.pipeline.6",
         ["The failing value comes from the batch's 'img'", "last changed by Alters"],
     ),
+    "a dataset class for another format": (
+        "data['train']['type'] = data['val']['type'] = 'CustomDataset'",
+        "data.train.type",
+        ["It works without `type='CustomDataset'`, which was 'CocoDataset'"],
+    ),
     "a hook that runs before the timer": (
         ITERATION_BASED + hook(after_train_iter=CLEARS_THE_LOG),
         "custom_hooks.0",
