@@ -151,6 +151,7 @@ def test_a_forks_run_keeps_its_pretrained_weights_and_its_code(fork, python):
     assert predicted.status == 0, predicted.output
     assert "The fork detects." in predicted.output
     assert "[other-stack]" in predicted.output
+    assert "older than 2.18" in python("-m", "odet", "export", "run").output
 
 
 def test_a_submitted_job_trains_the_fork(fork, python, tmp_path_factory):
@@ -177,8 +178,9 @@ def test_a_submitted_job_trains_the_fork(fork, python, tmp_path_factory):
     shutil.copytree("data", bucket := machine / "bucket")
     done = python(code / service.jobs[0]["entryFile"], ODPS_BUCKET=str(bucket))
     assert done.status == 0, done.output
-    assert "loss_of_fork" in done.output
-    stack = read_json(bucket / "work_dirs/variant/train_result.json")["stack"]["mmdet"]
+    run = bucket / "work_dirs/variant"
+    assert "loss_of_fork" in next(run.glob("*.log")).read_text()
+    stack = read_json(run / "train_result.json")["stack"]["mmdet"]
     assert (stack["path"], stack["changed_files"]) == (str(code / "mmdet"), [HEAD])
 
 

@@ -95,6 +95,8 @@ def paste_mask(
 
 def _decoder_for(detector: Any) -> tuple[Callable[..., Candidates], Any]:
     """The function that gives the detector's candidates, and the `test_cfg` for their NMS."""
+    if not hasattr(BaseDenseHead, "_bbox_post_process"):
+        raise not_exportable("its MMDetection is older than 2.18, whose heads share their decoding")
     if _inherits(detector, models.TwoStageDetector, "simple_test"):
         _require_standard_two_stage(detector)
         return _two_stage_candidates, detector.roi_head.test_cfg

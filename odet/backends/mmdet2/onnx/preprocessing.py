@@ -1,6 +1,7 @@
 """A test pipeline as a few plain values, which a program without MMDetection can follow."""
 
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 from typing import Any, Self
 
 import cv2
@@ -15,6 +16,13 @@ _WITHOUT_EFFECT = (
     *(pipelines.RandomFlip, pipelines.ImageToTensor),
     *(PIPELINES.get("DefaultFormatBundle"), pipelines.Collect),
 )
+_BEFORE_THEY_WERE_SETTINGS = {
+    "channel_order": "bgr",
+    "backend": "cv2",
+    "interpolation": "bilinear",
+    "pad_to_square": False,
+}
+"""What the transforms of earlier releases do."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +59,9 @@ class Preprocessing:
         kind = component_class(step.values, "transform")
         if kind in _WITHOUT_EFFECT:
             return self
-        built = PIPELINES.build(dict(step.values))
+        built = SimpleNamespace(
+            **_BEFORE_THEY_WERE_SETTINGS | vars(PIPELINES.build(dict(step.values)))
+        )
         if kind is pipelines.LoadImageFromFile and built.color_type == "color":
             return replace(self, channels=built.channel_order.upper())
         if kind is pipelines.MultiScaleFlipAug and built.scale_key == "scale":
@@ -66,12 +76,15 @@ class Preprocessing:
         if kind is pipelines.Normalize:
             return self._normalised(built)
         if kind is pipelines.Pad:
+            value = (
+                built.pad_val.get("img", 0) if isinstance(built.pad_val, dict) else built.pad_val
+            )
             return replace(
                 self,
                 pad_to_multiple=built.size_divisor or 1,
                 pad_to_square=built.pad_to_square,
                 pad_to_size=tuple(built.size or (0, 0)),
-                pad_value=tuple(np.broadcast_to(built.pad_val.get("img", 0), 3).tolist()),
+                pad_value=tuple(np.broadcast_to(value, 3).tolist()),
             )
         raise not_exportable(f"model.json cannot describe this {step.get('type')} step", step.key)
 
