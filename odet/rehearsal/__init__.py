@@ -73,7 +73,6 @@ def _rehearse_once(source: "ConfigSource | Script", options: Options) -> tuple[R
             else:
                 find_and_set_up(source, options.overrides)
             # These are slow to import, so the syntax is checked first.
-            from odet.backends.mmdet2.speed.cpu_kernels import freed_memory_kept
             from odet.rehearsal.gpu import virtual_gpu_if_needed
             from odet.rehearsal.run import rehearse
             from odet.rehearsal.script import ScriptedRun
@@ -81,7 +80,7 @@ def _rehearse_once(source: "ConfigSource | Script", options: Options) -> tuple[R
             report.stack = running_stack()
             say(stack_text(report.stack), "dim")
             collector.enter("config")
-            with virtual_gpu_if_needed(options, collector), freed_memory_kept(), _heap_frozen():
+            with virtual_gpu_if_needed(options, collector), _heap_frozen():
                 if isinstance(source, Script):
                     scripted = ScriptedRun.read(source)
                     loaded = scripted.loaded()

@@ -39,6 +39,7 @@ Likelihood = Literal["never", "possible", "certain"]
 """Of the real run meeting a kind of batch."""
 
 _BATCHES_FOR_CLASSES = 4
+_BATCHES_FOR_FLAT_TERMS = 4
 _LARGEST_BATCH = 16
 _BATCH_FOR_STOCK_MODELS = 3
 _MOST_PIXELS = 500_000  # All the batches fit at the usual size. A retry's larger ones do not.
@@ -215,7 +216,10 @@ class ModelRecorder(EngineHook):
     def _forward_and_backward(self, batch: dict[str, Any], step: Step) -> None:
         if torch.is_tensor(images := batch.get("img")):
             self._record.image_shape = tuple(images.shape[-3:])
-        tries_each_term = self._has_user_code and not self._record.probes
+        # On one shrunk batch, a sound term may have no gradient by chance. So it gets a few more.
+        tried = [one for one in self._record.probes if one.flat is not None]
+        is_open = len(tried) < _BATCHES_FOR_FLAT_TERMS and all(one.flat for one in tried)
+        tries_each_term = self._has_user_code and is_open and step.is_possible
         measures = Measures() if self._record.probes else self._record.measures
         with recorded(self._model, step, tries_each_term=tries_each_term):
             with self._monitors.around_probe(batch), measured(self._model, batch, measures):

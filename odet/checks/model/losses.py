@@ -55,7 +55,9 @@ def check_losses_train(context: Context) -> Iterator[Finding]:
     steps = _steps(context)
     summed, logged = _terms(steps, is_summed=True), _terms(steps, is_summed=False)
     detached = [name for name, seen in summed.items() if not any(t.has_gradient for t in seen)]
-    if dead := detached + [name for step in steps for name in step.flat]:
+    tried = [step.flat for step in steps if step.flat is not None]
+    flat = [name for name in summed if tried and all(name in names for names in tried)]
+    if dead := detached + flat:
         yield Finding(
             "untrained-loss/no-gradient",
             "warning",

@@ -26,8 +26,8 @@ class Step:
     """Whether the real run can meet such a batch."""
     has_boxes: bool = True
     terms: dict[str, LossTerm] = field(default_factory=dict)
-    flat: list[str] = field(default_factory=list)
-    """Terms that have a value and a graph, but whose gradient is 0 for every parameter."""
+    flat: list[str] | None = None
+    """Terms with a value and a graph, but only gradients of 0. None if that was not tried."""
     gradients: Counter[str] = field(default_factory=Counter)
     """How often each parameter got one."""
     trainable: frozenset[str] = frozenset()
@@ -80,7 +80,7 @@ def _note_terms(losses: Any, step: Step, tries_each: bool) -> None:
         step.is_recomputed |= "CheckpointFunction" in node.name()
         if isinstance(leaf := getattr(node, "variable", None), nn.Parameter):
             step.leaves.append(leaf)
-    if tries_each and step.leaves and not step.is_recomputed:
+    if tries_each and step.has_boxes and step.leaves and not step.is_recomputed:
         step.flat = [name for name, term in sums.items() if _is_flat(term, step.leaves)]
 
 
