@@ -1,4 +1,4 @@
-# A longer and better run than bccd.yaml's. Pass -o dataset_dir=FOLDER if the data is elsewhere.
+# A longer run than bccd.yaml's, with augmentation. Pass -o dataset_dir=FOLDER if the data is elsewhere.
 model: odet::gfl_r18.py
 data:
   dataset_dir: data/bccd
