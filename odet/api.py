@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -138,10 +138,11 @@ def predict(
     `run` names a trained model, as for a `Detector`. An unreadable file is listed in what is
     returned, not raised. `pictures` is the earlier name of `images`.
     """
+    images, pictures = _paths(images), _paths(pictures)
     if images and pictures:
         raise TypeError("`pictures` is the earlier name of `images`. Give only one of the two.")
     request = PredictionRequest(
-        images=_paths(images or pictures),
+        images=images or pictures,
         out=_path(out),
         settings=DetectionSettings(threshold=threshold, tile=tile, batch_size=batch_size),
         draw=draw,
@@ -249,5 +250,8 @@ def _path(name: AnyPath | None) -> Path | None:
 
 
 def _paths(names: AnyPath | Sequence[AnyPath]) -> list[Path]:
-    listed = [names] if isinstance(names, str | os.PathLike) else names
+    listed = [names] if isinstance(names, str) or not isinstance(names, Iterable) else list(names)
+    if others := [one for one in listed if not isinstance(one, str | os.PathLike)]:
+        message = f"An object of the type {type(others[0]).__name__} is no file's name."
+        raise UsageError(message, remedy="Give paths. odet.Detector takes arrays and PIL images.")
     return [Path(name).expanduser() for name in listed if name]

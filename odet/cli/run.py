@@ -65,5 +65,6 @@ def run(args: argparse.Namespace) -> int:
     if world_size() > 1:
         message, remedy = "A script is rehearsed in one process.", "Start it without a launcher."
         raise UsageError(message, where="--debug", remedy=remedy)
+    shared.withdraw_junit(args.junit)
     start, name = time.perf_counter(), shlex.join([str(args.script), *args.arguments])
     return shared.conclude([Outcome.of(name, run_rehearsal(script, options), start)], args.junit)

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,13 +11,13 @@ from odet.config.files import find_config_file, is_recipe_file
 from odet.config.load import parse_assignments
 from odet.config.settings import SEEDS
 from odet.diagnostics.findings import UsageError
-from odet.distributed.launchers import LAUNCHERS, adopt_launcher, ranks_per_node, world_size
+from odet.distributed.launchers import LAUNCHERS, adopt_launcher, rank, ranks_per_node, world_size
 from odet.distributed.spawn import follow_launcher, start_ranks
 from odet.flags import flags_on
 from odet.rehearsal.junit import write_junit
 from odet.rehearsal.report import Outcome
 from odet.runtime.options import Options, with_recipe_options
-from odet.storage.mount import retry_seconds
+from odet.storage.mount import remove_if_there, retry_seconds
 
 DEVICES = "cpu, cuda, cuda:N, mps, npu or npu:N"
 _MOST_GIGABYTES = 1000  # More than that was meant as megabytes.
@@ -105,6 +106,8 @@ def add_trained_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_tile_argument(parser: argparse.ArgumentParser) -> None:
     def size(text: str) -> int | tuple[int, int]:
+        if not re.fullmatch(r"\d+(x\d+)?", text.lower()):
+            raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 640 or 640x480")
         width, times, height = text.lower().partition("x")
         return (positive(width), positive(height)) if times else positive(width)
 
@@ -143,7 +146,21 @@ def add_config_arguments(
 
 
 def add_junit_argument(group: Any) -> None:
-    group.add_argument("--junit", type=path, metavar="FILE", help="write the verdict as JUnit XML")
+    def xml_file(text: str) -> Path:
+        # If its name is forgotten, the config after the flag must not be taken for it.
+        if (file := path(text)).suffix.lower() != ".xml" or file.is_dir():
+            raise argparse.ArgumentTypeError(f"{text!r} is not the name of an .xml file")
+        return file
+
+    group.add_argument(
+        "--junit", type=xml_file, metavar="FILE", help="write the verdict as JUnit XML"
+    )
+
+
+def withdraw_junit(file: Path | None) -> None:
+    """If the coming rehearsal is interrupted, the last one's verdict must not pass for its own."""
+    if file and rank() == 0:
+        remove_if_there(file.parent, file.name)
 
 
 def conclude(outcomes: Sequence[Outcome], junit: Path | None) -> int:

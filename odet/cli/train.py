@@ -95,6 +95,7 @@ def run(args: argparse.Namespace) -> int:
     for flag in ("watch", "junit"):
         if getattr(args, flag) and not args.debug:
             raise UsageError("It is for a rehearsal.", where=f"--{flag}", remedy="Add --debug.")
+    shared.withdraw_junit(args.junit)
     if args.watch:
         return _watch(args)
     if args.more_configs or is_folder(args.config):
@@ -171,9 +172,9 @@ def _watch(args: argparse.Namespace) -> int:
     find_config_file(args.config)
     _show_early_findings(args)
     flags = {name: value for name, value in vars(args).items() if name != "own_parser"}
-    for outcome in rehearse_on_each_save(
-        args.config, partial(_options, argparse.Namespace(**flags))
-    ):
+    options = partial(_options, argparse.Namespace(**flags))
+    on_save = partial(shared.withdraw_junit, args.junit)
+    for outcome in rehearse_on_each_save(args.config, options, on_save):
         shared.conclude([outcome], args.junit)
     return 0
 

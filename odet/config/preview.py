@@ -14,7 +14,7 @@ from odet.config.files import check_syntax, locate_base, resolve, short_name
 from odet.config.load import apply_overrides, move_data_root
 from odet.config.origins import ConfigFile, Origins
 from odet.config.sections import Section, is_within, plain
-from odet.config.splits import missing_paths
+from odet.config.splits import likely_typo, missing_paths
 from odet.diagnostics.findings import Finding, OdetError
 
 _HARMLESS = ("dict", "list", "tuple", "range", "len", "str", "int", "float", "min", "max", "round")
@@ -40,7 +40,7 @@ def early_findings(name: str, overridden: Collection[str] = ()) -> Iterator[Find
             return
         for key, file in missing_paths(Section(values), split).items():
             if ".ann_file" in key:
-                message = f"{file} is not on this machine."
+                message = f"{file} is not on this machine.{likely_typo(file)}"
                 yield origins.place(Finding("missing-data", "warning", key, message))
 
 

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from odet.config.sections import Section
+from odet.diagnostics.findings import near_names
 from odet.framework import Config
 
 _LOCATION_ENDINGS = ("_file", "_prefix", "_root", "_dir", "_subdir", "_path", "_suffix")
@@ -105,6 +106,13 @@ def missing_paths(root: Section, split: str) -> dict[str, Path]:
 
 def list_paths(missing: dict[str, Path]) -> str:
     return ", ".join(dict.fromkeys(map(str, missing.values())))
+
+
+def likely_typo(path: Path) -> str:
+    """A question about the files beside a missing one that are spelt almost like it, if any."""
+    beside = (one.name for one in path.parent.glob(f"*{path.suffix}")) if path.suffix else ()
+    near = near_names(path.name, beside, cutoff=0.85)
+    return f" Did you mean {path.with_name(near[0])}?" if near else ""
 
 
 def lacks_class_file(source: Section) -> bool:

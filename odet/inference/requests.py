@@ -4,7 +4,7 @@ import glob
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from numbers import Integral
+from numbers import Integral, Real
 from pathlib import Path
 from typing import get_args
 
@@ -36,8 +36,8 @@ class DetectionSettings:
     batch_size: int = DEFAULT_BATCH_SIZE
 
     def __post_init__(self) -> None:
-        if not 0 <= (self.threshold or 0) <= 1:
-            message = f"The threshold is {self.threshold:g}."
+        if not (isinstance(self.threshold or 0, Real) and 0 <= (self.threshold or 0) <= 1):
+            message = f"The threshold is {self.threshold!r}."
             raise UsageError(message, where="--threshold", remedy="Give a score from 0 to 1.")
         if self.batch_size < 1:
             message = f"The batch size is {self.batch_size}."

@@ -84,11 +84,19 @@ def _stacked(masks: list[Any], size: tuple[int, int]) -> np.ndarray:
 def as_source(image: Any, *, bgr: bool) -> Path | np.ndarray:
     """A file's path, or else the image as BGR bytes."""
     if isinstance(image, str | os.PathLike):
-        if not (path := Path(image).expanduser()).is_file():
+        if (path := Path(image).expanduser()).is_dir():
+            remedy = "Give a list of its files, or use odet.predict."
+            raise UsageError("This is a folder, and no image.", where=str(image), remedy=remedy)
+        if not path.is_file():
             raise UsageError("There is no such file.", where=str(image), remedy=path_remedy())
         return path
     if isinstance(image, Image.Image):
-        upright = ImageOps.exif_transpose(image)
+        try:
+            upright = ImageOps.exif_transpose(image)  # Pillow decodes a file only now.
+        except OSError as error:
+            where, remedy = getattr(image, "filename", "") or "image", "Copy the file again."
+            message = f"It cannot be decoded: {error}."
+            raise OdetError(message, code="damaged-picture", where=where, remedy=remedy) from error
         is_wide = upright.mode.startswith(("I", "F"))  # Converting these would clip their values.
         image, bgr = np.asarray(upright if is_wide else upright.convert("RGB")), False
     _require_image_array(image)

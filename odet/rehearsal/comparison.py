@@ -19,7 +19,7 @@ from odet.rehearsal.relatives import changes_from_relatives, optional_parts
 from odet.rehearsal.shrink import Scale
 from odet.rehearsal.trials import Outcome, Step, Trial
 
-_ABOUT_WEIGHTS = re.compile(r"\b(init_cfg|pretrained|load_from)\b")
+_ABOUT_WEIGHTS = re.compile(r"\b(init_cfg|pretrained|load_from|fallback_weights)\b")
 _ABOUT_ANCHORS = re.compile(r"model\..*(anchor|prior|assigner|stride)")
 
 

@@ -9,7 +9,7 @@ import signal
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -54,7 +54,9 @@ def rehearse_each(configs: Sequence[str], options: Options) -> Iterator[Outcome]
             yield process.rehearse(config, partial(replace, options, work_dir=work_dir))
 
 
-def rehearse_on_each_save(config: str, options: Callable[[], Options]) -> Iterator[Outcome]:
+def rehearse_on_each_save(
+    config: str, options: Callable[[], Options], on_save: Callable[[], None]
+) -> Iterator[Outcome]:
     """Never ends. `options` is called in each new process, because it may import the project."""
     _import_what_cannot_change()
     stamps = None
@@ -63,7 +65,8 @@ def rehearse_on_each_save(config: str, options: Callable[[], Options]) -> Iterat
             if stamps is not None:
                 say("\nWaiting for a file to be saved. Ctrl-C stops.", "bold")
                 say(f"\nSaved: {some_of(place(str(one)) for one in _next_saved(config, stamps))}")
-            stamps = _stamps(config)
+                on_save()
+            stamps = _stamps(config, stamps or ())
             yield process.rehearse(config, options)
 
 
@@ -87,8 +90,9 @@ def _import_what_cannot_change() -> None:
         import_module("torchvision")
 
 
-def _stamps(config: str) -> _Stamps:
-    files = [resolve(config), *python_files()]
+def _stamps(config: str, earlier: Iterable[Path]) -> _Stamps:
+    """The `earlier` files stay, because a config with a syntax error does not show its bases."""
+    files = [resolve(config), *earlier, *python_files()]
     with suppress(OdetError, OSError):  # The rehearsal reports what is wrong with the config.
         files += (resolve(file.name) for file in preview(resolve(config)).lineage())
     stamps = {}
@@ -103,7 +107,7 @@ def _next_saved(config: str, before: _Stamps) -> list[Path]:
     now = before
     while True:
         time.sleep(_SECONDS_BETWEEN_LOOKS)
-        earlier, now = now, _stamps(config)
+        earlier, now = now, _stamps(config, before)
         if now == earlier and now != before:
             return [file for file in before | now if before.get(file) != now.get(file)]
 

@@ -14,6 +14,7 @@ from odet.config.differences import (
     path_of,
     setting,
 )
+from odet.config.extras import SECTION
 from odet.config.load import with_references_filled
 from odet.config.origins import Origins
 from odet.config.sections import ABSENT, Section, plain, same
@@ -49,6 +50,8 @@ def changes_from_relatives(root: Section, origins: Origins) -> Iterator[list[Dif
         # A base may be only a model or only a schedule.
         names = [name for name in _COMPARED if name in theirs or _is_optional(name)]
         ours, others = ({n: one[n] for n in names if n in one} for one in (root.values, theirs))
+        if SECTION in ours:  # Each of odet's own settings is then a difference by itself.
+            others.setdefault(SECTION, {})
         yield list(differences(plain(ours), others))
 
 

@@ -4,6 +4,7 @@ The search for a crash's cause, the check of whether shrinking caused it, and th
 relative are all made of such trials.
 """
 
+import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from copy import copy, deepcopy
@@ -183,8 +184,10 @@ def losses_at_real_size(rehearsal: Rehearsal, scale: Scale) -> dict[str, float] 
 
 @contextmanager
 def _as_trial(scale: Scale) -> Iterator[None]:
-    """What the virtual GPU notices in a trial is not about the user's config."""
+    """What is logged in a trial, or what the virtual GPU notices, is not about the user's run."""
     with ExitStack() as stack:
+        stack.callback(logging.disable, logging.root.manager.disable)
+        logging.disable(logging.ERROR)
         if gpu := active_gpu():
             stack.callback(gpu.precision.findings.update, dict(gpu.precision.findings))
             stack.callback(gpu.precision.findings.clear)

@@ -163,6 +163,8 @@ def _sized(op: Any, args: tuple[Any, ...], kwargs: tuple[Any, ...]) -> Any:
     def on_meta(layout: _Layout) -> Tensor:
         return torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device="meta")
 
+    if op is torch.ops.aten.convolution.default and not _has_fitting_channels(*args):
+        return None
     keywords = dict(_mapped(on_meta, _Layout, kwargs))
     if any(one.name == "device" and one.kwarg_only for one in op._schema.arguments):
         keywords["device"] = torch.device("meta")
@@ -170,6 +172,12 @@ def _sized(op: Any, args: tuple[Any, ...], kwargs: tuple[Any, ...]) -> Any:
         return _frozen(op(*_mapped(on_meta, _Layout, args), **keywords))
     except Exception:  # The real operator runs next, and raises if the call is at fault.
         return None
+
+
+def _has_fitting_channels(maps: _Layout, weight: _Layout, *settings: Any) -> bool:
+    """The meta device does not check this, and would let a convolution pass that must fail."""
+    *_, is_transposed, _, groups = settings
+    return maps.shape[1] == (weight.shape[0] if is_transposed else weight.shape[1] * groups)
 
 
 def _frozen(value: Any) -> Any:

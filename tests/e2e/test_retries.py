@@ -80,11 +80,20 @@ def test_a_model_that_needs_more_gets_it(attempt, line, kept):
     ("line", "sides"),
     [
         ("self.absent", [128]),
-        ("torch.zeros(2) + torch.zeros(3)", [128, 384]),
-        ("img + img.new_zeros(7)", [128, 384, 640]),
+        ("assert hasattr(self, 'absent')", [128]),
+        ("torch.zeros(2) + torch.zeros(3)", [128, 640]),
+        ("img + img.new_zeros(7)", [128, 640]),
+        ("self.neck.fpn_convs[0](img)", [128, 640]),
         ("raise torch.OutOfMemoryError() if side > 128 else ValueError()", [128, 384, 640]),
     ],
-    ids=["a wrong name", "the same at any size", "wrong at every size", "no memory"],
+    ids=[
+        "a wrong name",
+        "no size in it",
+        "two sizes",
+        "wrong at every size",
+        "channels",
+        "no memory",
+    ],
 )
 def test_a_true_fault_is_told_once_as_it_was_first_met(attempt, line, sides):
     report, seen = attempt(line)

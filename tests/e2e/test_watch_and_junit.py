@@ -38,7 +38,7 @@ def test_each_save_of_the_config_or_the_code_is_rehearsed():
         assert "edited.py:7" in Path("junit.xml").read_text()
         Path("edited.py").write_text(HOOK.format(1))
         assert verdict(3)[0] != "fail"
-        assert "Saved: edited.py" in command.output()
+        assert "Saved: edited.py\n" in command.output()
         os.kill(command.process.pid, signal.SIGINT)
         outcome = command.wait()
     assert (outcome.status, outcome.output.count("Verdict: ")) == (130, 3)
@@ -50,6 +50,7 @@ def test_each_save_of_the_config_or_the_code_is_rehearsed():
     [
         (["--watch"], "Add --debug"),
         (["--junit", "a.xml"], "Add --debug"),
+        (["--debug", "--junit", "learner.py"], "is not the name of an .xml file"),
         (["--debug", "--watch", "--pdb"], "It cannot go with --pdb"),
         (["learner.py", "--debug", "--watch"], "It cannot go with a second config"),
     ],

@@ -25,6 +25,7 @@ def test_an_annotation_file_that_is_not_there_is_named_with_its_line():
     assert found(HERE) == []
     (only,) = found(HERE.replace("val.json", "vall.json"))
     assert only.startswith("variant.py:6: data.val.ann_file: data/vall.json is not on this machine")
+    assert "Did you mean data/val.json?" in only
 
 
 def test_a_base_that_is_missing_or_broken_is_named_at_any_depth():
