@@ -1,9 +1,11 @@
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
 
+import odet
 from odet import OdetError
 from odet.data.detections import Detections
 from odet.inference.results import ImageResult, as_source
@@ -36,11 +38,30 @@ def test_every_kind_of_image_becomes_bgr(image, bgr):
         (Image.new("I;16", (8, 8)), "uint16"),
         (None, "NoneType is not an image"),
         ("absent.jpg", "no such file"),
+        ("data", "This is a folder"),
     ],
 )
 def test_what_is_no_image_is_refused(image, said):
     with pytest.raises(OdetError, match=said):
         as_source(image, bgr=False)
+
+
+def test_a_pil_image_whose_file_is_cut_short_is_named():
+    Path("cut.jpg").write_bytes(next(Path("data/val").iterdir()).read_bytes()[:900])
+    with Image.open("cut.jpg") as image, pytest.raises(OdetError, match=r"cut\.jpg: It cannot be"):
+        as_source(image, bgr=False)
+
+
+@pytest.mark.parametrize(
+    ("call", "said"),
+    [
+        (lambda: odet.predict("run", [RED]), "odet.Detector takes arrays"),
+        (lambda: odet.Detector("run", threshold="0.5"), "The threshold is '0.5'"),
+    ],
+)
+def test_an_argument_of_another_type_is_named(call, said):
+    with pytest.raises(OdetError, match=said):
+        call()
 
 
 @pytest.fixture
