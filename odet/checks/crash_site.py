@@ -73,16 +73,23 @@ class CrashSite:
 
     def lines(self) -> Iterator[str]:
         read = self.statement.operands() if self.statement else []
-        operands = [one for one in read if not isinstance(one.value, dict)][:_MOST_OPERANDS]
+        operands = [one for one in read if not _says_nothing(one.value)][:_MOST_OPERANDS]
         if self.statement and operands:
             values = "; ".join(f"`{one.text}` is {describe_value(one.value)}" for one in operands)
             yield f"In {self.statement.frame.f_code.co_qualname}, {values}."
-        if (part := self.component) and (self.settings or "." in part.key or self.layer):
+        part = self.component
+        is_news = part and (self.layer or ("." in part.key and not self.is_in_users_code))
+        if part and (self.settings or is_news):
             layer = f", at its layer {self.layer}" if self.layer else ""
             settings = ", ".join(setting_text(name, part.values[name]) for name in self.settings)
             yield f"It happened in {part.key} ({_type_name(part)}){layer}." + (
                 f" Its settings have {settings}." if settings else ""
             )
+
+
+def _says_nothing(value: Any) -> bool:
+    """A sample, some settings or the runner, which most statements read."""
+    return isinstance(value, dict) or hasattr(type(value), "call_hook")
 
 
 def _is_of_experiment(statement: Statement) -> bool:

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
+from itertools import combinations
 from typing import Generic, TypeVar
 
 Change = TypeVar("Change")
+_MOST_COMBINED = 4
 
 
 class Result(Enum):
@@ -43,10 +45,15 @@ class _Search(Generic[Change]):
         while others and not self._works(needed):
             *others, last = others[: self._shortest_start(needed, others)]
             needed.append(last)
-        for one in list(needed):  # Unclear results may have let one in that is not needed.
-            if self._works(rest := [other for other in needed if other != one]):
-                needed = rest
+        # Unclear results may have let in changes that need only each other.
+        sizes = range(1, len(needed) if len(needed) <= _MOST_COMBINED else 2)
+        fewer = (list(some) for size in sizes for some in combinations(needed, size))
+        needed = next(filter(self._works, fewer if self._was_unclear else ()), needed)
         return [self._changes[index] for index in sorted(needed)]
+
+    @property
+    def _was_unclear(self) -> bool:
+        return Result.UNCLEAR in self._results.values()
 
     def _shortest_start(self, needed: list[int], others: list[int]) -> int:
         """How many of `others` have to be undone too. Like `git bisect`, it skips unclear ones."""

@@ -45,7 +45,8 @@ class Statement:
         if not (around := self._enclosing):
             return []
         if isinstance(innermost := around[-1], ast.Raise):
-            return [one.test for one in around[-2:] if isinstance(one, ast.If)]
+            tests: list[ast.AST] = [one.test for one in around[-2:] if isinstance(one, ast.If)]
+            return tests or list(ast.iter_child_nodes(innermost))
         if isinstance(innermost, ast.Assert):
             return [innermost.test]
         parts = ast.iter_child_nodes(innermost)

@@ -203,7 +203,8 @@ class FindingCollector:
             functions=frozenset(frame.name for frame in frames_of(error)),
             words=site.words.union(re.findall(r"\w+", finding.message)),
             component=site.component.key if site.component else "",
-            is_in_users_code=site.is_in_users_code,
+            # A loader worker's statements are gone, but its frames are known.
+            is_in_users_code=site.is_in_users_code or is_user_file(frames_of(error)[-1].filename),
             users_classes=site.users_classes,
         )
 

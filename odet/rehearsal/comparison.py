@@ -89,6 +89,8 @@ def _aspects(measures: Measures) -> Iterator[_Aspect]:
             large_ratio=30,
             asked_for_by=r"weight$|loss\w*\.type$",
             remedy="Check how the term is averaged, its targets, and the head's initialisation.",
+            # Many a sound term starts near 0, such as one that is ramped up.
+            severity="warning" if abs(measures.losses[name]) > 1 else "note",
         )
     for name in measures.trained_shares:
         yield _Aspect(

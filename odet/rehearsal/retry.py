@@ -140,11 +140,13 @@ def _may_come_from_shrinking(error: Exception) -> bool:
     functions = {frame.name for frame in frames_of(error)}
     if not isinstance(cause, _SIZE_ERRORS) or functions.isdisjoint(_SHRUNK_FUNCTIONS):
         return False
-    # Its message or its statement must have something in it that can be too small.
-    values = (operand.value for operand in statements_of(error)[-1].operands())
-    has_sizes = any(isinstance(one, Number | Sized) and not isinstance(one, str) for one in values)
-    is_live = statements_of(error)[-1].line == frames_of(error)[-1].lineno  # Not a worker's.
-    return has_sizes or not is_live or re.search(r"\d", describe(cause)) is not None
+    innermost = statements_of(error)[-1]
+    is_live = innermost.line == frames_of(error)[-1].lineno  # And not a loader worker's.
+    if not (is_live and innermost.is_a_requirement) or re.search(r"\d", describe(cause)):
+        return True
+    # A failed `assert`, or the condition of a `raise`, must read something that can be too small.
+    values = (operand.value for operand in innermost.operands())
+    return any(isinstance(one, Number | Sized) and not isinstance(one, str) for one in values)
 
 
 def _sizes_in_message(error: Exception) -> str | None:

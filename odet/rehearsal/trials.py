@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager
 from copy import copy, deepcopy
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
+from itertools import cycle, islice
 from typing import Any
 
 from odet.backends.mmdet2.build import build_config_hooks
@@ -19,6 +20,7 @@ from odet.checks.pipeline.provenance import BatchTracer
 from odet.checks.pipeline.sampling import redraw
 from odet.config.load import make_config
 from odet.config.sections import plain
+from odet.config.settings import loader_settings
 from odet.data.built_datasets import lend_pipelines
 from odet.diagnostics.bisection import Result
 from odet.diagnostics.tracebacks import as_fault, log_traceback
@@ -154,6 +156,12 @@ class Trial:
             draws = context.pipelines.typical_draws
         if not draws or not hasattr(attempt, "datasets"):
             return None
+        if self.crash and self.step is Step.BATCH and not self.scale.has_few_boxes:
+            size = loader_settings(attempt.root, "train")["samples_per_gpu"]  # It was shrunk too.
+            repeated = islice(
+                cycle(draws.indexes_and_seeds), max(size, len(draws.indexes_and_seeds))
+            )
+            draws = replace(draws, indexes_and_seeds=tuple(repeated))
         real, small = (getattr(one, draws.split) for one in (context.datasets, attempt.datasets))
         lend_pipelines(attempt.root.sections(f"data.{draws.split}"), small, real)
         return redraw(real, draws)

@@ -127,7 +127,7 @@ def test_a_mount_is_recognised_without_odps(cli, train, mounted, bucket):
     assert checkpoints(bucket / "run") == ["epoch_1.pth", "epoch_2.pth", "epoch_3.pth"]
     assert [checkpoints(moved) for moved in bucket.glob("run/replaced_*")] == [["epoch_2.pth"]]
     assert cli("test", "tiny.py", folder / "epoch_3.pth", "--work-dir", folder).status == 0
-    assert len([*bucket.glob("run/eval_*")]) == 2
+    assert len([*bucket.glob("run/eval_*")]) == 3  # The metrics, the log and the page.
 
 
 def test_a_rehearsal_goes_through_the_bucket(job, mounted, bucket):

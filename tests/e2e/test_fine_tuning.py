@@ -100,6 +100,7 @@ def test_a_run_folders_classes_are_carried_over_by_name(train):
     assert "note [other-classes] recipe.yaml:5: pretrained" in output
     for line in ("by name: owl, cat.", "afresh: fox, bat.", "Dropped: dog.", "layers: head."):
         assert line in output
+    assert "other-classes/carried-over" in output
     assert "partial-weights" not in output
     old, new = weights("first/best.pth"), weights("run/latest.pth")
     assert torch.equal(new["head.weight"][[0, 3]], old["head.weight"][[2, 0]])

@@ -174,7 +174,8 @@ def test_a_submitted_job_trains_the_fork(fork, python, tmp_path_factory):
     assert submitted.status == 0, submitted.output
     (archive,) = service.resources.values()
     with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
-        tar.extractall(code := machine / "code", filter="data")
+        tar.extraction_filter = getattr(tarfile, "data_filter", None)  # Since Python 3.11.4.
+        tar.extractall(code := machine / "code")
     shutil.copytree("data", bucket := machine / "bucket")
     done = python(code / service.jobs[0]["entryFile"], ODPS_BUCKET=str(bucket))
     assert done.status == 0, done.output

@@ -46,7 +46,7 @@ def alarms(rehearse):
         for found in grave:
             for name in {found["code"], found["cause"]}:
                 key = f"{found['severity']} {name}"
-                texts[key] = " ".join((texts.get(key, ""), *found.values()))
+                texts[key] = " ".join((texts.get(key, ""), *map(str, found.values())))
         return texts
 
     return run

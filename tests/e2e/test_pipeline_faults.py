@@ -38,7 +38,7 @@ def alarms(rehearse):
         for found in rehearse(variant(SETUP + settings), "--world-size", 1, *arguments)["findings"]:
             if found["severity"] != "note":
                 key = f"{found['severity']} {found['code']}"
-                texts[key] = " ".join((texts.get(key, ""), *found.values()))
+                texts[key] = " ".join((texts.get(key, ""), *map(str, found.values())))
         return texts
 
     return run

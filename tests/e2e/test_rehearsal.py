@@ -138,7 +138,8 @@ def test_the_flags_do_not_hide_the_training_split(rehearse):
     [
         ("custom_hooks = [dict(type='FailsInLastEpoch')]", "no_such_head.eval()"),
         (
-            "data = dict(workers_per_gpu=2, train=dict(pipeline=[dict(type='FailsInWorker')]))",
+            "steps = [dict(type='FailsInWorker'), *__import__('runpy').run_path('tiny.py')"
+            "['train_pipeline']]\ndata = dict(workers_per_gpu=2, train=dict(pipeline=steps))",
             'return results["no_such_key"]',
         ),
     ],

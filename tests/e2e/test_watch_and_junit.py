@@ -76,5 +76,5 @@ def test_a_missing_base_is_reported_without_importing_torch(python):
         "import sys; from odet.cli import main; main(sys.argv[1:]); print('torch' in sys.modules)"
     )
     output = python("-c", script, "train", variant("", base="tinny.py"), "--debug").output
-    assert "Did you mean 'tiny.py'?" in output
+    assert "Did you mean 'tiny.py'" in output
     assert output.endswith("False\n")

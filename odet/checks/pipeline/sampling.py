@@ -47,6 +47,7 @@ _VALIDATION_SHARE = 0.25
 _MOST_TRANSFORMS_IN_FULL = 4
 _SAMPLES_KEPT = 12
 _SHAPES_BATCHED = 4
+_MOST_LINES = 4
 _MOST_ODD_BOXES = 16
 _TYPICAL_BATCH = 2
 _STEERED_POSITIONS = 4
@@ -202,7 +203,7 @@ class _Sampler:
         try:
             framework().collate(list(samples))
         except Exception as error:
-            why = "\n".join(explain_collation(list(samples), split.provenance))
+            why = "\n".join(islice(explain_collation(list(samples), split.provenance), _MOST_LINES))
             self._context.on_crash(error, why, self._named(*draws))
 
     def _named(self, *draws: Draw) -> Draws:

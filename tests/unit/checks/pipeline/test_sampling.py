@@ -17,7 +17,7 @@ CRASHES = {
     ),
     "rare branch that breaks a later transform": (
         "if torch.rand(1) < 0.001: s['img'] = s['img'][..., 0]",
-        "Before it, Alters returned img: 2-D",
+        "It was last changed by Alters, at data.train.pipeline.4",
     ),
     "removed key": ("del s['gt_labels']", "'gt_labels' was removed by Alters"),
 }
