@@ -93,7 +93,8 @@ def test_a_single_stage_graph_detects_what_its_model_does(cli, name):
     assert "unchecked-export" not in outcome.output
     assert check["pictures"] == 2
     assert check["detections"] > 30
-    assert check["unmatched"] <= 2
+    # Two boxes whose scores almost tie may change places in NMS, which leaves both unmatched.
+    assert check["unmatched"] <= max(2, check["detections"] / 100)
     assert read_json("out/model.json").get("batch_size") == (2 if batch else None)
 
 
