@@ -6,7 +6,6 @@ counts processor time, so set OMP_NUM_THREADS=1.
 
 import argparse
 import os
-import signal
 import subprocess
 import sys
 import tempfile
@@ -62,7 +61,7 @@ def watched_seconds(config: str, folder: str, saves: int) -> float:
         next(waits)
         file.write_text(f"{text}# Save {save}\n")
     next(waits)
-    process.send_signal(signal.SIGINT)
+    process.terminate()
     usage = os.wait4(process.pid, 0)[2]
     return usage.ru_utime + usage.ru_stime
 
