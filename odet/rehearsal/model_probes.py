@@ -224,7 +224,7 @@ class ModelRecorder(EngineHook):
         with recorded(self._model, step, tries_each_term=tries_each_term):
             with self._monitors.around_probe(batch), measured(self._model, batch, measures):
                 loss = self._model.train_step(batch, self._runner.optimizer)["loss"]
-            if self._record.probes and self._has_user_code:
+            if self._record.probes:
                 self._short_backward(loss, step)
             else:
                 loss.backward()
