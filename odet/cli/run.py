@@ -56,10 +56,9 @@ def run(args: argparse.Namespace) -> int:
         virtual_gpu=not args.no_virtual_gpu,
     )
     if not args.debug:
-        for_rehearsals = ("report_dir", "strict", "junit", "pdb", "no_virtual_gpu")
-        for name in filter(vars(args).get, for_rehearsals):
-            flag = f"--{name.replace('_', '-')}"
-            raise UsageError("It is for a rehearsal.", where=flag, remedy="Add --debug.")
+        shared.refuse_rehearsal_flags(
+            args, "report_dir", "strict", "junit", "pdb", "no_virtual_gpu"
+        )
         start_script(script, options)
         return 0
     if world_size() > 1:

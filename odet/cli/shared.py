@@ -157,6 +157,13 @@ def add_junit_argument(group: Any) -> None:
     )
 
 
+def refuse_rehearsal_flags(args: argparse.Namespace, *names: str) -> None:
+    """For a real run. `names` are the flags' names in `args`."""
+    for name in filter(vars(args).get, names):
+        flag = f"--{name.replace('_', '-')}"
+        raise UsageError("It is for a rehearsal.", where=flag, remedy="Add --debug.")
+
+
 def withdraw_junit(file: Path | None) -> None:
     """If the coming rehearsal is interrupted, the last one's verdict must not pass for its own."""
     if file and rank() == 0:

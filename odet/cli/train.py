@@ -92,9 +92,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     _refuse_profile(args, rehearses=args.debug)
-    for flag in ("watch", "junit"):
-        if getattr(args, flag) and not args.debug:
-            raise UsageError("It is for a rehearsal.", where=f"--{flag}", remedy="Add --debug.")
+    if not args.debug:
+        shared.refuse_rehearsal_flags(args, "watch", "junit")
     shared.withdraw_junit(args.junit)
     if args.watch:
         return _watch(args)
@@ -109,12 +108,8 @@ def run(args: argparse.Namespace) -> int:
     if args.overfit and (not rehearses or count or world_size() > 1):
         remedy = "Add --debug, and start one rank."
         raise UsageError("It is a stage of a rehearsal.", where="--overfit", remedy=remedy)
-    for flag, is_given in (
-        ("--gpu-memory", args.gpu_memory),
-        ("--no-virtual-gpu", args.no_virtual_gpu),
-    ):
-        if is_given and not rehearses:
-            raise UsageError("It is for a rehearsal.", where=flag, remedy="Add --debug.")
+    if not rehearses:
+        shared.refuse_rehearsal_flags(args, "gpu_memory", "no_virtual_gpu")
     status = (
         _launch(count, args, rehearses=rehearses) if count else _run_here(args, rehearses=rehearses)
     )

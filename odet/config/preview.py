@@ -33,11 +33,11 @@ def early_findings(name: str, overridden: Collection[str] = ()) -> Iterator[Find
         return
     if not isinstance(top.values.get("data"), dict) or "${" in str(top.values["data"]):
         return
+    if any(is_within(key, "data") or key == "data_root" for key in overridden):
+        return
     move_data_root(values := plain(top.values))
     origins = Origins(top, name)
     for split in ("train", "val"):
-        if any(is_within(key, "data") or key == "data_root" for key in overridden):
-            return
         for key, file in missing_paths(Section(values), split).items():
             if ".ann_file" in key:
                 message = f"{file} is not on this machine.{likely_typo(file)}"

@@ -100,7 +100,8 @@ def _explained(crash: RecordedCrash, search: Search, scale: Scale) -> Finding:
     shared, finding = search.rehearsal, crash.finding
     for step in steps_to_reproduce(crash):
         trial = Trial(shared, step, shared.real_size if crash.is_from_a_check else scale, crash)
-        if step is not Step.BATCH and not any(_suspects(trial, crash)):
+        suspects = list(_suspects(trial, crash))
+        if step is not Step.BATCH and not suspects:
             continue
         unchanged = search.run(trial, [], traces=True)
         if unchanged is None or unchanged.compared_with(crash) is not Result.FAILS:
@@ -108,18 +109,20 @@ def _explained(crash: RecordedCrash, search: Search, scale: Scale) -> Finding:
         finding = replace(
             finding, message="\n".join([finding.message, *unchanged.origin_of_values])
         )
-        if causes := _causes(trial, crash, search):
+        if causes := _causes(trial, crash, suspects, search):
             return _with_causes(finding, causes, search, keeps_place=crash.is_in_users_code)
         if step is not Step.HOOKS:  # The model and the data have not been tried there.
             break
     return finding
 
 
-def _causes(trial: Trial, crash: RecordedCrash, search: Search) -> list[Difference]:
+def _causes(
+    trial: Trial, crash: RecordedCrash, suspects: list[list[Difference]], search: Search
+) -> list[Difference]:
     def among(groups: Iterable[list[Difference]]) -> list[Difference]:
         return search.causes(trial, groups, lambda outcome: outcome.compared_with(crash))
 
-    found = among(_suspects(trial, crash))
+    found = among(suspects)
     if len(found) != 1 or crash.is_in_users_code:
         return found
     # Rather than go without a whole hook or step, it may be enough to change one thing in it.

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
@@ -220,9 +220,10 @@ class ModelRecorder(EngineHook):
         tried = [one for one in self._record.probes if one.flat is not None]
         is_open = len(tried) < _BATCHES_FOR_FLAT_TERMS and all(one.flat for one in tried)
         tries_each_term = self._has_user_code and is_open and step.is_possible
-        measures = Measures() if self._record.probes else self._record.measures
+        first_only = measured(self._model, batch, self._record.measures)
         with recorded(self._model, step, tries_each_term=tries_each_term):
-            with self._monitors.around_probe(batch), measured(self._model, batch, measures):
+            measuring = nullcontext() if self._record.probes else first_only
+            with self._monitors.around_probe(batch), measuring:
                 loss = self._model.train_step(batch, self._runner.optimizer)["loss"]
             if self._record.probes:
                 self._short_backward(loss, step)

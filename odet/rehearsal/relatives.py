@@ -28,6 +28,7 @@ _COMPARED = (
     *("lr_config", "momentum_config", "runner", "workflow", "evaluation", "checkpoint_config"),
     *("log_config", "custom_hooks", "load_from", "odet_config"),
 )
+_OPTIONAL = ("fp16", "momentum_config", "custom_hooks", "load_from", SECTION)
 _DATASET_OPTIONS = ("filter_empty_gt", "test_mode", "samples_per_gpu")
 _CLASS_COUNTS = ("num_classes", "num_things_classes", "num_stuff_classes")
 _REGISTRIES_OF_MODELS: tuple[RegistryName, ...] = ("model", "assigner", "sampler", "coder")
@@ -48,15 +49,11 @@ def changes_from_relatives(root: Section, origins: Origins) -> Iterator[list[Dif
     for relative in filter(None, relatives if top.is_users else relatives[:1]):
         theirs = _on_our_data(Section(with_references_filled(plain(relative), {})), root)
         # A base may be only a model or only a schedule.
-        names = [name for name in _COMPARED if name in theirs or _is_optional(name)]
+        names = [name for name in _COMPARED if name in theirs or name in _OPTIONAL]
         ours, others = ({n: one[n] for n in names if n in one} for one in (root.values, theirs))
         if SECTION in ours:  # Each of odet's own settings is then a difference by itself.
             others.setdefault(SECTION, {})
         yield list(differences(plain(ours), others))
-
-
-def _is_optional(name: str) -> bool:
-    return name in ("fp16", "momentum_config", "custom_hooks", "load_from", "odet_config")
 
 
 def _on_our_data(relative: Section, ours: Section) -> Mapping[str, Any]:

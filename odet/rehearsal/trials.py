@@ -150,7 +150,7 @@ class Trial:
         runner.evaluate_unless_done()
 
     def _drawn_again(self, attempt: Attempt) -> Any:
-        """The batch of the crash, or of the first hard images, through this trial's pipelines."""
+        """The batch of the crash, or else a typical one, through this trial's pipelines."""
         context, draws = attempt.context, self.crash and self.crash.draws
         if self.crash is None and self.rehearsal.has_datasets:
             draws = context.pipelines.typical_draws

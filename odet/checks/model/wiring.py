@@ -259,9 +259,6 @@ def _judge_loss(loss: Any, value: Any, call: BoundArguments) -> _Fault | None:
         unwrapped = deepcopy(loss, {id(loss.forward): None})  # A copy, since it may keep state.
         return type(loss).forward(unwrapped, **given | changes)
 
-    def ignores(name: str, factor: int) -> bool:
-        return bool(loss_with(**{name: given[name] * factor}) == value != 0)
-
     (name, predicted), weight = next(iter(given.items())), given.get("weight")
     if (
         torch.is_tensor(weight)
@@ -278,7 +275,8 @@ def _judge_loss(loss: Any, value: Any, call: BoundArguments) -> _Fault | None:
             remedy = "Multiply each element by `weight`, before any sum or mean."
             return _Fault("miswired/loss-weight", fault, remedy)
     # A loss that divides by a count of its own is as large as any other, and is sound.
-    if given.get("avg_factor") and value < _FAINT_LOSS and ignores("avg_factor", 2):
+    count = given.get("avg_factor")
+    if count and value < _FAINT_LOSS and loss_with(avg_factor=count * 2) == value != 0:
         fault = f"ignores `avg_factor`, and is only {float(value):.1g}"
         remedy = "Divide the sum by it: a mean over all anchors is far too small."
         return _Fault("miswired/loss-average", fault, remedy)
