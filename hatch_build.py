@@ -1,7 +1,8 @@
-"""Put an unmodified MMCV 1.x into odet's wheel.
+"""Put unmodified copies of both generations of MMDetection and MMCV into odet's wheel.
 
-PyPI has MMCV 1.x only as a source archive whose setup.py no longer runs, so it cannot be a
-dependency. The copy goes under `odet_mmcv/`, where it shadows no MMCV of the user's.
+They cannot be dependencies. The generations share their import names, MMCV 1.x has a setup.py that
+no longer runs, and pip would replace a working copy of the user's. Each goes into a folder of its
+own below `odet_frameworks/`, where it shadows nothing.
 """
 
 import os
@@ -9,12 +10,13 @@ import re
 import subprocess
 import sys
 import tempfile
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-CARRIED = ("mmcv", "LICENSE", "LICENSES.md")
 PIP_NAMES = {
     "UV_INDEX_URL": "PIP_INDEX_URL",
     "UV_DEFAULT_INDEX": "PIP_INDEX_URL",
@@ -26,25 +28,32 @@ PIP_NAMES = {
 """uv's variables, the weaker first, each with pip's name for it."""
 
 
-class BundleMMCV(BuildHookInterface[Any]):
+class BundleFrameworks(BuildHookInterface[Any]):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         self._scratch = tempfile.TemporaryDirectory()
-        source = fetch_mmcv(
-            self.config["mmcv-version"], self.config["mmcv-sha256"], Path(self._scratch.name)
-        )
-        for name in CARRIED:
-            build_data["force_include"][str(source / name)] = f"odet_mmcv/{name}"
+        releases = self.config["releases"]
+        with ThreadPoolExecutor() as pool:
+            sources = list(pool.map(self._fetch, releases, releases.values()))
+        for name, source in zip(releases, sources, strict=True):
+            licences = [*source.glob("LICENSE*"), *source.glob("*.dist-info/LICENSE*")]
+            for path in (source / name.partition("-")[0], *licences):
+                build_data["force_include"][str(path)] = f"odet_frameworks/{name}/{path.name}"
+
+    def _fetch(self, name: str, release: dict[str, str]) -> Path:
+        (folder := Path(self._scratch.name, name)).mkdir()
+        return fetch(release["requirement"], release["sha256"], folder)
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
         self._scratch.cleanup()
 
 
-def fetch_mmcv(version: str, sha256: str, folder: Path) -> Path:
-    """Have pip download, verify and unpack the archive, with the user's indexes and credentials.
+def fetch(requirement: str, sha256: str, folder: Path) -> Path:
+    """Have pip download and verify a release, with the user's indexes and credentials.
 
-    pip then fails to build it, which does not matter: `--no-clean` leaves the unpacked files.
+    Returns the folder of its unpacked files. pip fails to build MMCV's source archive, which does
+    not matter: `--no-clean` leaves the files.
     """
-    (wanted := folder / "wanted.txt").write_text(f"mmcv=={version} --hash=sha256:{sha256}")
+    (wanted := folder / "wanted.txt").write_text(f"{requirement} --hash=sha256:{sha256}")
     flags = ("--no-deps", "--no-binary=mmcv", "--no-build-isolation", "--no-clean", "--no-input")
     pip = subprocess.run(
         [sys.executable, "-m", "pip", "download", *flags, "--dest", folder, "-r", wanted],
@@ -53,12 +62,16 @@ def fetch_mmcv(version: str, sha256: str, folder: Path) -> Path:
         text=True,
         errors="replace",
     )
+    for wheel in folder.glob("*.whl"):
+        with zipfile.ZipFile(wheel) as archive:
+            archive.extractall(folder / "unpacked")
+        return folder / "unpacked"
     for licences in folder.glob("pip-download-*/*/LICENSES.md"):
         return licences.parent
     output = re.sub(r"://[^/@\s]+@", "://****@", pip.stdout + pip.stderr)
     raise RuntimeError(
-        f"pip could not fetch the source archive of mmcv {version}. Name an index that has it in "
-        f"PIP_INDEX_URL, or a folder with mmcv-{version}.tar.gz in PIP_FIND_LINKS.\n{output}"
+        f"pip could not fetch {requirement}. Name an index that has it in PIP_INDEX_URL, or a "
+        f"folder with its file in PIP_FIND_LINKS.\n{output}"
     )
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from odet.config.extras import ExportFormat
+from odet.config.generations import generation_of_values
 from odet.config.sections import Section
 from odet.dataset_tools.requests import Conversion, ConvertOptions
 from odet.diagnostics.findings import UsageError
@@ -24,6 +25,7 @@ from odet.inference.requests import (
     TileSize,
 )
 from odet.inference.trained import run_folder_named
+from odet.project.generation import choose_generation
 from odet.rehearsal import run_rehearsal
 from odet.rehearsal.report import Report
 from odet.runtime.loading import ConfigSource, load, run_environment
@@ -51,11 +53,12 @@ def debug_init(debug: bool, cfg: Any) -> None:
     `debug` is. A flag that the user has set stays as it is. Call it before building anything.
     """
     flags_on()
+    choose_generation(generation_of_values(Section.of(cfg).values), "debug_init")
     setup()
     import torch
 
-    from odet.backends.mmdet2.debug_flags import apply_flags, set_debug_defaults
     from odet.distributed.devices import refuse_cpu_flag
+    from odet.engine.debug_flags import apply_flags, set_debug_defaults
     from odet.virtual_gpu.device import active_gpu
 
     if has_gpu := torch.cuda.is_available() and not active_gpu():

@@ -26,11 +26,12 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 odet.setup()  # Test modules import MMCV as they are collected.
 
+import forked  # noqa: E402
 import torch  # noqa: E402
 from helpers import CLASSES, TRAINING_IMAGES, VALIDATION_IMAGES, Outcome, read_json  # noqa: E402
 
-from odet.backends.mmdet2.patches.norms import norms_restored  # noqa: E402
 from odet.backends.mmdet2.patches.training import as_imported_with_gpu  # noqa: E402
+from odet.engine.norms import norms_restored  # noqa: E402
 from odet.virtual_gpu import virtual_gpu  # noqa: E402
 
 settings.register_profile(
@@ -115,6 +116,13 @@ def project(request, template, tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def few_pipeline_draws(project):
+    """For tests that leave the pipeline of `tiny.py` alone. Others sample it in full."""
+    with (project / "tiny.py").open("a") as config:
+        config.write("debug_config = dict(pipeline_draws=10)\n")
+
+
+@pytest.fixture
 def bucket(tmp_path_factory, monkeypatch):
     """A folder that stands for the bucket. The worker's own disk is `tempfile.gettempdir()`."""
     os.environ["ODPS_BUCKET"] = str(folder := tmp_path_factory.mktemp("bucket"))
@@ -146,6 +154,18 @@ def cli(capsys):
             status = stop.code
         captured = capsys.readouterr()
         return Outcome(status, captured.out + captured.err)
+
+    return run
+
+
+@pytest.fixture
+def cli3():
+    """Runs a command with MMDetection 3, requires its exit status, and returns its output."""
+
+    def run(*arguments, status=0, **variables):
+        outcome = forked.run(*arguments, generation=3, **variables)
+        assert outcome.status == status, outcome.output
+        return outcome.output
 
     return run
 

@@ -66,6 +66,8 @@ def recipe(text="", model="tiny.py", name="recipe.yaml"):
 
 
 SCRIPTED = "custom_imports = dict(imports=['user_code', 'scripted'])\n"
+# Where no cause is asked for. A search undoes settings, and so runs the zoo's model at full width.
+NO_SEARCH = ("-o", "debug_config.search_work=1")
 
 
 def hook(**settings):

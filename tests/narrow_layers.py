@@ -14,8 +14,8 @@ odet.setup()
 
 from mmcv.cnn import ConvWS2d  # noqa: E402
 
-from odet.backends.mmdet2.speed.kernels import tune  # noqa: E402
 from odet.config.extras import Extras  # noqa: E402
+from odet.engine.speed.kernels import tune  # noqa: E402
 
 
 def compare(layer, maps, tolerance=1e-4, **settings):

@@ -48,6 +48,8 @@ def publish(server, folder, monkeypatch, config_text=""):
     (folder / "family/model.py").write_text(config_text)
     models = [{"Config": "configs/family/model.py", "Weights": url}]
     (folder / "family/metafile.yml").write_text(yaml.dump({"Models": models}))
-    monkeypatch.setattr(files, "_zoo_folder", lambda package: folder)
+    monkeypatch.setattr(
+        files, "_zoo_folder", lambda of, package: folder if of == 2 else folder.with_name("none")
+    )
     monkeypatch.setenv("TORCH_HOME", str(folder.parent / "torch"))
     return url

@@ -5,8 +5,8 @@ Every run is evaluated on the same two images. Each class has boxes, but for the
 
 import math
 import random
+from collections import UserList
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 from PIL import Image
@@ -35,7 +35,9 @@ def _dataset():
     infos = [{"filename": name} for name in ("grid.jpg", "street.jpg")]
     for info in infos:
         Image.new("RGB", SIZE, "grey").save(info["filename"])
-    return SimpleNamespace(data_infos=infos, img_prefix="", get_ann_info=annotation)
+    dataset = UserList(infos)
+    vars(dataset).update(data_infos=infos, img_prefix="", get_ann_info=annotation)
+    return dataset
 
 
 def _results(taken_for):

@@ -10,22 +10,22 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
-from odet.backends.mmdet2.loader import Loader
-from odet.backends.mmdet2.log import logging_to
 from odet.bench import BenchRequest
 from odet.bench.preparing import Experiment, build_experiment
 from odet.bench.results import Results, advise
 from odet.bench.timing import StepBudget, Timing, from_the_start, time_loader, time_transforms
 from odet.checks.model.gpu_memory import MemoryPrediction
 from odet.checks.pipeline.hard_images import choose_hard_images
+from odet.checks.pipeline.samples import SampleView
 from odet.config.extras import SPEED_SWITCHES
 from odet.config.load import Loaded, copy_config
 from odet.config.splits import used_splits
 from odet.distributed.devices import hardware_name
-from odet.framework import Config
+from odet.engine.loader import Loader
+from odet.engine.log import logging_to
+from odet.framework import Config, framework
 from odet.rehearsal.full_size import take_full_size_steps, unpredictable
 from odet.reporting.terminal import say, show_finding
 from odet.runtime.options import Options
@@ -108,7 +108,7 @@ class _Benchmark:
             results.timings["loader"] = time_loader(loader, self._budget)
         runner.train_on(self._training_batches())
         self._time_inference()
-        if self._device.type == "cuda" and runner.optimizer_hook:
+        if self._device.type == "cuda" and runner.can_be_probed:
             say("Looking for the largest batch.")
             runner.model.train()
             results.largest_batch = largest_batch(runner)
@@ -119,7 +119,8 @@ class _Benchmark:
         """The runner takes a step between two batches, so timing the batches times the steps."""
         # A batch from the end of the schedule, where multigrid uses the full size.
         batch = self._loader.batch_at(len(self._loader) * (self._runner.max_epochs or 1))
-        self._results.image_size = tuple(self._runner.model.unpack(batch)["img"].shape[-2:])
+        parts = framework().batch_parts(self._runner.wrapped_model.unpack(deepcopy(batch)))
+        self._results.image_size = tuple(parts["img"].shape[-2:])
         yield from self._timed("model", _replayed(batch))
         if self._has_data:
             yield from self._timed("both", from_the_start(self._loader))
@@ -134,9 +135,9 @@ class _Benchmark:
     @torch.no_grad()
     def _time_inference(self) -> None:
         if (loader := self._experiment.val_loader) is not None:
-            model = self._runner.model.eval()
+            model = self._runner.wrapped_model.eval()
             for batch in self._timed("inference", _replayed(loader.batch_at(0))):
-                model(return_loss=False, rescale=True, **batch)
+                model.detect_in(batch)
 
     def _timed(self, name: str, batches: Iterator[Any]) -> Iterator[Any]:
         say(_ANNOUNCEMENTS[name])
@@ -147,7 +148,7 @@ class _Benchmark:
 def _replayed(batch: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """Endless copies, as a model may change its boxes and metas. Pixels are shared to save time."""
     while True:
-        yield {key: value if key == "img" else deepcopy(value) for key, value in batch.items()}
+        yield framework().with_own_annotations(batch)
 
 
 def _peak_bytes(device: torch.device) -> int | None:
@@ -194,8 +195,9 @@ def _most_demanding_samples(loader: Loader) -> tuple[Any, Any]:
 
 
 def _boxes_and_pixels(sample: dict[str, Any]) -> tuple[int, int]:
-    boxes = len(sample["gt_bboxes"].data) if "gt_bboxes" in sample else 0
-    return boxes, int(np.prod(sample["img_metas"].data["pad_shape"][:2]))
+    view = SampleView.of(sample)
+    height, width = view.metadata.get("pad_shape", view.unpadded_size)[:2]
+    return len(view.corners), int(height * width)
 
 
 def _fits(runner: Any, most_boxes: Any, most_pixels: Any, size: int) -> bool:
@@ -204,7 +206,7 @@ def _fits(runner: Any, most_boxes: Any, most_pixels: Any, size: int) -> bool:
     try:
         for samples in [mixed] if size > 1 else [[most_pixels], [most_boxes]]:
             batch = runner.train_loader.collate_fn(samples)
-            runner.model.train_step(batch, runner.optimizer)["loss"].backward()
+            runner.loss_of(runner.wrapped_model.unpack(batch)).backward()
     except torch.OutOfMemoryError:
         return False
     finally:

@@ -6,24 +6,23 @@ from typing import Any
 
 import torch
 
-from odet.backends.mmdet2.build import build_runner
-from odet.backends.mmdet2.datasets import build_evaluation_split, build_training_split
-from odet.backends.mmdet2.debug_flags import apply_flags
-from odet.backends.mmdet2.loader import Loader, build_loader
-from odet.backends.mmdet2.runner import Runner
-from odet.backends.mmdet2.speed.fast_pipeline import fast_loader_obstacle, speed_up
-from odet.backends.mmdet2.state import all_groups
 from odet.checks import run_checks
 from odet.checks.context import Context
 from odet.checks.pipeline.fast_loader import slow_pipelines
 from odet.checks.requirements import require_trainable, require_usable
 from odet.config.extras import Extras, extras_of
+from odet.config.keys import keys
 from odet.config.load import Loaded, copy_config
 from odet.config.sections import Section
-from odet.config.settings import runner_settings
 from odet.config.splits import is_evaluated, list_paths, missing_paths
 from odet.data.built_datasets import Datasets
 from odet.diagnostics.findings import OdetError
+from odet.engine.build import Build
+from odet.engine.debug_flags import apply_flags
+from odet.engine.loader import Loader
+from odet.engine.runner import Runner
+from odet.engine.state import all_groups
+from odet.framework import framework
 from odet.rehearsal.collector import FindingCollector
 from odet.rehearsal.data import use_synthetic_data
 from odet.rehearsal.full_size import GivenBatchesRunner, drop_all_but_training_steps
@@ -60,7 +59,7 @@ class Experiment:
 
     @property
     def device(self) -> torch.device:
-        return self.runner.model.output_device
+        return self.runner.wrapped_model.output_device
 
 
 def build_experiment(
@@ -82,22 +81,22 @@ def build_experiment(
     has_weights = skip_absent_weights(root, collector)
     drop_all_but_training_steps(root, scratch)
 
-    require_usable(data := Datasets(build_training_split(cfg), None, None))
-    val = build_evaluation_split(cfg, "val") if validates else None
-    could_use_fast_loader = not (extras.fast_loader or fast_loader_obstacle(data.train))
+    require_usable(data := Datasets(framework().build_training_split(cfg), None, None))
+    val = framework().build_evaluation_split(cfg, "val") if validates else None
+    could_use_fast_loader = not (extras.fast_loader or framework().fast_loader_obstacle(data.train))
     for finding in slow_pipelines(root, zip(splits, (data.train, val), strict=False)):
         show_finding(finding)
     if val and extras.fast_loader:
-        speed_up(val, device)
-    runner: Any = build_runner(cfg, data, device, base=GivenBatchesRunner)
+        framework().speed_up(val, device)
+    runner: Any = framework().build_runner(cfg, data, device, Build(base=GivenBatchesRunner))
     _keep_from_diverging(runner, cfg.get("load_from"), has_weights=has_weights)
     return Experiment(
         runner,
-        val_loader=build_loader(cfg, "val", val) if val else None,
+        val_loader=framework().build_loader(cfg, "val", val) if val else None,
         extras=extras,
         workload=None if synthetic_data else _workload(root, extras, runner, len(val or ())),
         could_use_fast_loader=could_use_fast_loader,
-        is_in_fp32=not (extras.uses_amp or cfg.get("fp16")),
+        is_in_fp32=not (extras.uses_amp or framework().asks_for_fp16(root)),
     )
 
 
@@ -124,23 +123,23 @@ def _keep_from_diverging(runner: Runner, weights: str | None, *, has_weights: bo
     runner.guard.saves_replay = False
     for group in all_groups(runner.optimizers.values()):
         group["lr"] = 0.0
+    runner.drop_schedule()
     if weights:
-        runner.load_checkpoint(weights)
+        runner.load_initial(framework().read_initial_weights(weights))
     if not has_weights:
         say("Weights that are not on this machine stay random.")
         # Frozen norm layers have no statistics yet, so activations would grow with each layer.
-        hooks, model = fit_frozen_norms(runner.model), runner.model.train()
+        hooks, model = fit_frozen_norms(runner.model), runner.wrapped_model.train()
         with torch.no_grad():
-            model.module.extract_feat(model.unpack(runner.train_loader.batch_at(0))["img"])
+            parts = framework().batch_parts(model.unpack(runner.train_loader.batch_at(0)))
+            model.module.extract_feat(parts["img"])
         for hook in hooks:
             hook.remove()
 
 
 def _workload(root: Section, extras: Extras, runner: Runner, val_images: int) -> Workload:
-    settings, evaluation = runner_settings(root), root.get("evaluation", {})
-    per_epoch = len(runner.train_loader)
-    steps = settings.get("max_iters") or settings["max_epochs"] * per_epoch
-    steps = min(steps, extras.max_iters or steps)
+    evaluation, per_epoch = root.child(keys().evaluation_schedule), len(runner.train_loader)
+    steps = min(runner.total_steps, extras.max_iters or runner.total_steps)
     by_epoch = runner.by_epoch and evaluation.get("by_epoch", True)
-    interval = evaluation.get("interval", 1) * (per_epoch if by_epoch else 1)
+    interval = evaluation.get(keys().evaluation_interval, 1) * (per_epoch if by_epoch else 1)
     return Workload(steps, steps // interval * val_images)

@@ -9,10 +9,12 @@ from typing import Any
 
 import torch
 
-from odet.backends.mmdet2.speed.precision import cpu_has_bf16
 from odet.bench.preparing import Experiment, Workload
 from odet.bench.timing import Timing
 from odet.checks.model.gpu_memory import MemoryPrediction
+from odet.config.keys import keys
+from odet.engine.speed.precision import cpu_has_bf16
+from odet.project.generation import generation
 from odet.reporting.terminal import say, show_columns, show_list
 
 FORMAT_VERSION = 1
@@ -119,9 +121,9 @@ def advise(results: Results, experiment: Experiment) -> tuple[str | None, list[s
 
 
 def _evaluation_advice(experiment: Experiment) -> Iterator[str]:
-    yield "Evaluate less often: -o evaluation.interval=N."
+    yield f"Evaluate less often: -o {keys().evaluation_schedule}.{keys().evaluation_interval}=N."
     if experiment.device.type != "cpu":
-        yield "Evaluate in larger batches: -o data.val_dataloader.samples_per_gpu=N."
+        yield f"Evaluate in larger batches: -o {keys().val_batch_size}=N."
 
 
 def _loader_advice(results: Results, experiment: Experiment) -> Iterator[str]:
@@ -134,7 +136,7 @@ def _loader_advice(results: Results, experiment: Experiment) -> Iterator[str]:
     busy_cores = torch.get_num_threads() if experiment.device.type == "cpu" else 1
     workers = min(int(seconds_per_image * results.timings["model"].ips) + 1, cores - busy_cores)
     if workers > experiment.train_loader.num_workers:
-        yield f"There are free cores for more workers: -o data.workers_per_gpu={workers}."
+        yield f"There are free cores for more workers: -o {keys().workers}={workers}."
     elif not experiment.could_use_fast_loader:
         yield "Store the images at a smaller size, or use a machine with more cores."
 
@@ -148,6 +150,6 @@ def _model_advice(results: Results, experiment: Experiment) -> Iterator[str]:
     if not (on_cpu or extras.compile):
         yield "Try --compile, which fuses small kernels."
     if (results.largest_batch or 0) >= 2 * results.batch_size:
-        yield "There is room for a larger batch: -o data.samples_per_gpu=N, with --auto-scale-lr."
-    if not extras.multigrid and experiment.runner.by_epoch:
+        yield f"There is room for a larger batch: -o {keys().batch_size}=N, with --auto-scale-lr."
+    if generation() == 2 and not extras.multigrid and experiment.runner.by_epoch:
         yield "Try --multigrid, which takes fewer steps and may cost some accuracy."

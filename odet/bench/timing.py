@@ -9,9 +9,10 @@ from typing import Any, Self
 
 import torch
 
-from odet.backends.mmdet2.loader import Loader
 from odet.data.built_datasets import built_transforms
 from odet.distributed.devices import synchronize
+from odet.engine.loader import Loader
+from odet.framework import framework
 
 _MIN_STEPS, _MAX_STEPS, _ENOUGH_SECONDS = 3, 50, 10
 
@@ -85,8 +86,7 @@ class Timing:
 
 
 def _images_in(batch: dict[str, Any]) -> int:
-    metas = batch["img_metas"]
-    return len((metas[0] if isinstance(metas, list) else metas).data[0])
+    return len(framework().batch_images(batch))
 
 
 def from_the_start(loader: Loader) -> Iterator[Any]:

@@ -82,7 +82,7 @@ class Context:
     @property
     def model(self) -> Any:
         """The detector, without any wrapper."""
-        return self.runner.model.module
+        return self.runner.detector
 
     def on_several_devices(self) -> tuple[Severity, str]:
         """How serious a fault is that shows only on several devices, and a sentence on why."""

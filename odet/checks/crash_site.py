@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from odet.config.differences import setting_text
+from odet.config.keys import keys
 from odet.config.sections import Section, is_within
 from odet.diagnostics.statements import Statement, describe_value
 from odet.diagnostics.tracebacks import describe, first_cause, statements_of
@@ -14,6 +15,8 @@ from odet.diagnostics.user_code import is_user_code, is_user_file
 _HOLDERS_OF_COMPONENTS = (
     *("model", "data.train", "data.val", "custom_hooks", "log_config"),
     *("optimizer", "optimizer_config", "runner"),
+    *("train_dataloader", "val_dataloader", "val_evaluator", "default_hooks"),
+    *("optim_wrapper", "param_scheduler"),
 )
 _MOST_OPERANDS = 5
 _LEAST_TELLING_NUMBER = 5  # Smaller ones are in most messages by chance.
@@ -94,7 +97,7 @@ def _says_nothing(value: Any) -> bool:
 
 def _is_of_experiment(statement: Statement) -> bool:
     file = statement.frame.f_code.co_filename
-    return statement.package in ("mmdet", "mmcv") or is_user_file(file)
+    return statement.package in ("mmdet", "mmcv", "mmengine") or is_user_file(file)
 
 
 def _occurs(name: str, value: Any, words: set[str]) -> bool:
@@ -106,7 +109,8 @@ def _occurs(name: str, value: Any, words: set[str]) -> bool:
 
 def _innermost_component(statements: list[Statement], root: Section) -> tuple[Section | None, str]:
     """Follow the objects whose methods or constructors were running, from the outermost in."""
-    sections = [one for holder in _HOLDERS_OF_COMPONENTS for one in root.walk(holder)]
+    holders = (one for one in _HOLDERS_OF_COMPONENTS if one.partition(".")[0] in keys().top_level)
+    sections = [one for holder in holders for one in root.walk(holder)]
     current, layer_key, keys_of_layers = None, "", dict[int, str]()
     called_key = None
     for statement in statements:

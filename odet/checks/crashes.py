@@ -11,8 +11,10 @@ from xml.etree.ElementTree import ParseError
 
 from odet.checks.crash_site import CrashSite
 from odet.config.components import parameter_names, role_classes
+from odet.config.keys import keys
+from odet.config.old_names import advice_on_old_name
 from odet.config.sections import Section, flatten
-from odet.config.splits import sources
+from odet.config.splits import image_setting, path_in, sources
 from odet.diagnostics.findings import Finding, OdetError, did_you_mean, path_remedy, some_of
 from odet.diagnostics.packages import install_remedy
 from odet.diagnostics.tracebacks import (
@@ -31,12 +33,15 @@ from odet.project.sources import missing_packages
 from odet.storage.mount import explained, full_disk_error
 
 _UNREGISTERED = re.compile(
-    r"(?P<name>[\w.]+) is not (?:registered )?in the (?P<registry>.+?) registry"
+    r"(?P<name>[\w.]+) is not (?:registered )?in the (?:\w+::)?(?P<registry>.+?) registry"
     r"|Unrecognized (?P<layer>\w+) type (?P<layer_name>\w+)"
+    r"|Cannot find (?P<part>\w+) in registry"
 )
 _UNEXPECTED_ARGUMENT = re.compile(r"(\w+)(?:\.\w+)?\(\) got an unexpected keyword argument '(\w+)'")
 _POLICY_HOOK = re.compile(r"(\w+)((?:Lr|Momentum)UpdaterHook)")
-_UNUSABLE_METRIC = re.compile(r"'(metric \S+ is not supported|\w+ is not in results)'")
+_UNUSABLE_METRIC = re.compile(
+    r"""['"](metric \S+ is not supported|\w+ is not in results|metric should be one of .*)['"]"""
+)
 _UNLOGGABLE = re.compile(r"(<class .+>) is unsupported for json dump")
 _NO_SUCH_FILE = re.compile(r"No such file or directory: '(.+)'")
 _WORKER_DIED = re.compile(
@@ -79,7 +84,7 @@ def _out_of_memory(error: BaseException) -> Finding | None:
         return Finding(
             "out-of-memory/loader-worker",
             "error",
-            "data.workers_per_gpu",
+            keys().workers,
             f"A loader's worker has died, most likely for lack of {'shared ' * is_shared}memory.\n"
             + text.splitlines()[0],
             "Use fewer workers or a smaller batch, or give the job more memory. In a container, "
@@ -111,10 +116,8 @@ def _unknown_type(error: BaseException, root: Section) -> Finding | None:
     match = _UNREGISTERED.search(str(error)) if isinstance(error, KeyError) else None
     if match is None:
         return None
-    name, kind = (
-        match["name"] or match["layer_name"],
-        match["registry"] or f"{match['layer']} layer",
-    )
+    name = match["name"] or match["layer_name"] or match["part"]
+    kind = match["registry"] or (f"{match['layer']} layer" if match["layer"] else "model")
     known = {
         key
         for registry, classes in framework().registered_classes()
@@ -125,14 +128,15 @@ def _unknown_type(error: BaseException, root: Section) -> Finding | None:
     if policy := _POLICY_HOOK.fullmatch(name):  # MMCV makes the hook's name out of `policy`.
         setting, name = "policy", policy[1]
         known = {key.removesuffix(policy[2]) for key in known if key.endswith(policy[2])}
-    keys = _keys_of(root, lambda key, value: key.endswith(setting) and _same_name(value, name))
-    where = next((key for key in keys if key.endswith(f".{setting}")), setting)
+    found = _keys_of(root, lambda key, value: key.endswith(setting) and _same_name(value, name))
+    where = next((key for key in found if key.endswith(f".{setting}")), setting)
     return Finding(
         "unknown-type",
         "error",
         where,
         f"{name!r} is not in the {kind} registry.",
-        did_you_mean(name, known, "If it is your own class, list its module in custom_imports."),
+        advice_on_old_name(name)
+        or did_you_mean(name, known, "If it is your own class, list its module in custom_imports."),
     )
 
 
@@ -158,13 +162,17 @@ def _unknown_argument(error: BaseException, root: Section) -> Finding | None:
                 "error",
                 section.key_of(argument),
                 f"{cls.__name__} takes no {argument!r}.",
-                did_you_mean(argument, parameter_names(cls), remedy),
+                advice_on_old_name(argument)
+                or did_you_mean(argument, parameter_names(cls), remedy),
             )
     # It has no type, or one that names a function.
     holder = next((section for section in holders if section.get("type") in (None, refuser)), None)
     if holder is None:
         return None
-    message, remedy = f"{refuser} takes no {argument!r}.", "Correct its name, or remove it."
+    message, remedy = (
+        f"{refuser} takes no {argument!r}.",
+        advice_on_old_name(argument) or "Correct its name, or remove it.",
+    )
     return Finding("unknown-argument", "error", holder.key_of(argument), message, remedy)
 
 
@@ -177,11 +185,13 @@ def _unreadable_annotations(error: BaseException, root: Section) -> Finding | No
     file = next(filter(None, files), None)
     if file is None:
         return None
-    keys = _keys_of(root, lambda key, value: key.startswith("data.") and str(file) in str(value))
+    found = _keys_of(
+        root, lambda key, value: key.startswith(keys().data) and str(file) in str(value)
+    )
     return Finding(
         "broken-annotations/file",
         "error",
-        f"{file} ({', '.join(keys)})" if keys else str(file),
+        f"{file} ({', '.join(found)})" if found else str(file),
         f"The file cannot be parsed: {error}.",
         "Mend it at that place, or export it again: it may be cut short.",
     )
@@ -192,7 +202,13 @@ def _unknown_metric(error: BaseException) -> Finding | None:
     if match is None:
         return None
     remedy = "COCO data takes bbox, segm (with a mask head) or proposal; VOC data, mAP or recall."
-    return Finding("unknown-metric", "error", "evaluation.metric", f"{error.args[0]}.", remedy)
+    return Finding(
+        "unknown-metric",
+        "error",
+        f"{keys().metrics()}.metric",
+        f"{error.args[0].rstrip('.')}.",
+        remedy,
+    )
 
 
 def _unloggable_value(error: BaseException) -> Finding | None:
@@ -226,27 +242,27 @@ def _missing_file(error: BaseException, root: Section) -> Finding | None:
     if match is None:
         return None
     file = Path(match[1])
-    keys = [
-        source.key_of("img_prefix")
+    found = [
+        source.key_of(image_setting(source))
         for split in ("train", "val", "test")
         for source in sources(root, split)
-        if isinstance(prefix := source.get("img_prefix", ""), str)
-        and (folder := Path(source.get("data_root", ""), prefix)).parts
+        if isinstance(source.get(image_setting(source), ""), str)
+        and (folder := path_in(source, image_setting(source))).parts
         and file.is_relative_to(folder)
     ]
-    if not keys:
+    if not found:
         return _missing_setting_file(match[1], root) or _missing_beside_data(file, root)
     message = f"The dataset names {file}, which does not exist."
-    remedy = f"Restore the file, or correct {keys[0]} or the annotations."
+    remedy = f"Restore the file, or correct {found[0]} or the annotations."
     return Finding("missing-data", "error", str(file), message, remedy)
 
 
 def _missing_setting_file(file: str, root: Section) -> Finding | None:
-    keys = _keys_of(root, lambda key, value: isinstance(value, str) and value == file)
-    if not keys:
+    found = _keys_of(root, lambda key, value: isinstance(value, str) and value == file)
+    if not found:
         return None
     remedy = path_remedy()
-    return Finding("missing-file", "error", keys[0], f"There is no file {file}.", remedy)
+    return Finding("missing-file", "error", found[0], f"There is no file {file}.", remedy)
 
 
 def _missing_beside_data(file: Path, root: Section) -> Finding | None:
@@ -301,9 +317,15 @@ def _variables(error: BaseException) -> list[dict[str, Any]]:
 
 def _keys_of(root: Section, wanted: Callable[[str, Any], bool]) -> list[str]:
     """Where a value is used comes before a top-level variable that only holds it."""
-    keys = [key for key, value in flatten(root.values) if wanted(key, value)]
-    return sorted(keys, key=lambda key: not key.startswith(("data.", "model.")))
+    found = [key for key, value in flatten(root.values) if wanted(key, value)]
+    return sorted(
+        found, key=lambda key: not key.startswith(tuple(f"{name}." for name in _in_use()))
+    )
 
 
 def _in_use_first(root: Section) -> list[Section]:
-    return [*root.walk("data"), *root.walk("model"), *list(root.walk())[1:]]
+    return [*(one for name in _in_use() for one in root.walk(name)), *list(root.walk())[1:]]
+
+
+def _in_use() -> tuple[str, ...]:
+    return *keys().data, "model"

@@ -1,7 +1,7 @@
 """What a rehearsal records of its run, for the checks of the later stages to judge."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,10 +22,10 @@ class Monitor:
     """
 
     def __init__(self, runner: Any) -> None:
-        self.runner, self.model = runner, runner.model.module
+        self.runner, self.model = runner, runner.detector
         self.error: Exception | None = None
 
-    def before_probe(self, batch: dict[str, Any], after_probe: ExitStack) -> None:
+    def before_probe(self, batch: Mapping[str, Any], after_probe: ExitStack) -> None:
         """The model is about to make a forward pass on a hard batch."""
 
     def before_user_hook(self, hook: Any) -> None:
@@ -73,7 +73,7 @@ class Monitors:
                 getattr(monitor, event)(*details)
 
     @contextmanager
-    def around_probe(self, batch: dict[str, Any]) -> Iterator[None]:
+    def around_probe(self, batch: Mapping[str, Any]) -> Iterator[None]:
         with ExitStack() as after_probe:
             self.notify("before_probe", batch, after_probe)
             yield

@@ -10,25 +10,44 @@ from typing import Any
 from odet.checks.silencing import require_codes
 from odet.config.components import component_class
 from odet.config.extras import extras_of
+from odet.config.keys import keys
 from odet.config.sections import Section, is_within
-from odet.config.settings import SEEDS, loader_settings, runner_settings, saving_hooks
+from odet.config.settings import SEEDS, batch_size, runner_settings, saving_hooks
 from odet.config.splits import lacks_class_file, list_paths, missing_paths, sources
-from odet.data.built_datasets import Datasets
+from odet.data.built_datasets import Datasets, label_names
 from odet.diagnostics.findings import Finding, OdetError, did_you_mean, path_remedy, some_of
 from odet.diagnostics.user_code import is_user_function
-from odet.framework import framework
+
+_OTHER_TASKS = {
+    "model.tracker": "tracks objects through videos",
+    "model.track_head": "tracks objects through videos",
+    "model.head.loss_triplet": "identifies people for a tracker",
+    "model.language_model": "is grounded in language",
+}
 
 
 def require_trainable(root: Section, splits: Sequence[str]) -> None:
     """Raise unless the config has all that a training run is built from."""
-    require_sections(root, "model", "optimizer", *(f"data.{split}" for split in splits))
+    _require_detector(root)
+    require_sections(root, "model", keys().optimizer_builder, *map(keys().dataset, splits))
     runner_settings(root)
     require_codes(root)
     extras_of(root)
     for split in splits:
-        loader_settings(root, split)
+        batch_size(root, split)
     _require_numbers(root)
     _require_hooks(root)
+
+
+def _require_detector(root: Section) -> None:
+    for setting, kind in _OTHER_TASKS.items():
+        if root.get(setting):
+            raise OdetError(
+                f"{root.get('model.type')} {kind}, which odet does not support.",
+                code="unsupported-model",
+                where=setting,
+                remedy="Train it with MMDetection's own tools/train.py.",
+            )
 
 
 def require_sections(root: Section, *keys: str) -> None:
@@ -64,7 +83,7 @@ def _require_numbers(root: Section) -> None:
 
 
 def _require_hooks(root: Section) -> None:
-    for hook in root.sections("custom_hooks") + root.sections("log_config.hooks"):
+    for hook in root.sections("custom_hooks") + root.sections(keys().services):
         if not hook.get("type"):
             remedy = "Give it one. A list is replaced whole, so its entries inherit nothing."
             raise OdetError(
@@ -97,7 +116,7 @@ def absent_data(root: Section, splits: Sequence[str]) -> list[Finding]:
 def require_class_lists(root: Section, splits: Sequence[str]) -> None:
     """MMDetection takes any string in `classes` for a file name, and `("cat")` is a string."""
     for source in (source for split in splits for source in sources(root, split)):
-        cls, classes = component_class(source.values, "dataset"), source.get("classes")
+        cls, classes = component_class(source.values, "dataset"), source.get(keys().classes)
         if classes is not None and is_user_function(getattr(cls, "get_classes", None)):
             continue  # The project may give a string a meaning of its own.
         if classes is None and isinstance(own := getattr(cls, "CLASSES", None), str):
@@ -107,11 +126,11 @@ def require_class_lists(root: Section, splits: Sequence[str]) -> None:
             if not any(is_within(key, source.key) for key in absent):
                 message, remedy = f"There is no file {classes}.", "Put it there, or list the names."
                 raise OdetError(
-                    message, code="missing-data", where=source.key_of("classes"), remedy=remedy
+                    message, code="missing-data", where=source.key_of(keys().classes), remedy=remedy
                 )
             continue  # The rest of the data is missing too, which is reported elsewhere.
         elif isinstance(classes, str) and "://" not in classes and not Path(classes).is_file():
-            where, text = source.key_of("classes"), classes
+            where, text = source.key_of(keys().classes), classes
             message = f"It is the text {classes!r}, and no file of class names has that path."
         else:
             continue
@@ -129,9 +148,9 @@ def require_images(dataset: Sized | None, split: str) -> None:
         raise OdetError(
             "The dataset has no usable image.",
             code="empty-split",
-            where=f"data.{split}",
-            remedy="Check that `classes` has the annotation file's names, in their letter case: "
-            "training drops an image that has no box of those classes.",
+            where=keys().dataset(split),
+            remedy=f"Check that `{keys().classes}` has the annotation file's names, in their "
+            "letter case: training drops an image that has no box of those classes.",
         )
 
 
@@ -139,10 +158,10 @@ def check_same_labels(
     labels: Sequence[str], origin: str, dataset: Any, split: str
 ) -> list[Finding]:
     """Whether each label means the same class in a split as in the checkpoint `origin`."""
-    actual = framework().label_names(dataset)
+    actual = label_names(dataset)
     if not (labels and actual) or tuple(labels) == actual:
         return []
     here, there = (some_of(names, 6) for names in (actual, labels))
     message = f"Its labels are {here}, but those of {origin} are {there}."
     remedy = "Give both the same classes in the same order, or the metrics mean nothing."
-    return [Finding("class-order/checkpoint", "warning", f"data.{split}", message, remedy)]
+    return [Finding("class-order/checkpoint", "warning", keys().dataset(split), message, remedy)]

@@ -6,10 +6,10 @@ from typing import Any
 
 from rich.text import Text
 
-from odet.checks.config.setting_names import TOP_LEVEL
 from odet.cli import shared
 from odet.config.dump import config_text, value_text
 from odet.config.files import find_config_file, is_recipe_file
+from odet.config.keys import keys
 from odet.config.load import Loaded, parse_assignments
 from odet.config.sections import ABSENT, Section, compare
 from odet.config.zoo import Entry, zoo_entries
@@ -103,7 +103,7 @@ def _show_differences(*names: str) -> None:
 def _settings(configs: list[Loaded]) -> Iterator[dict[str, Any]]:
     """Leave out variables such as `train_pipeline`, which would show each difference twice."""
     files = (file for loaded in configs for file in loaded.origins.files)
-    variables = {name for file in files for name in file.syntax.used} - set(TOP_LEVEL)
+    variables = {name for file in files for name in file.syntax.used} - set(keys().top_level)
     for loaded in configs:
         yield {
             key: value

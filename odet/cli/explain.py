@@ -6,6 +6,7 @@ from pathlib import Path
 
 from odet.checks import import_checks
 from odet.checks.explanations import declared_in_project, matching, paragraphs
+from odet.config.old_names import new_names_for
 from odet.diagnostics.findings import UsageError, did_you_mean
 from odet.diagnostics.registry import code_table
 from odet.reporting.terminal import console, show_columns, show_finding
@@ -47,6 +48,6 @@ def _explain(name: str) -> None:
         raise UsageError("No check has this code.", where=name, remedy=remedy)
     for number, (title, texts) in enumerate(entries.items()):
         console.print(f"\n{title}" if number else title, style="bold")
-        for text in texts:
+        for text in (*texts, *new_names_for(" ".join(texts))):
             lines = text.splitlines() if "\n" in text else textwrap.wrap(text, _WIDTH - 2)
             console.print(textwrap.indent("\n".join(lines), "  "))

@@ -11,7 +11,7 @@ SUMMARY = "Write an HTML report on one run, or one that compares several."
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "runs", nargs="+", metavar="RUN", help="a run folder, or an MMDetection .log.json file"
+        "runs", nargs="+", metavar="RUN", help="a run folder, or a .log.json or scalars.json file"
     )
     parser.add_argument(
         "--out",

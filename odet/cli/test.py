@@ -19,6 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--split", choices=SPLITS, default="test", help="default: test")
     shared.add_tile_argument(parser)
     parser.add_argument("--fuse-conv-bn", action="store_true", help="fold BN into convolutions")
+    parser.add_argument(
+        "--tta", action="store_true", help="use test-time augmentation (MMDetection 3)"
+    )
 
     results = parser.add_argument_group("results (default: evaluate with the config's metric)")
     use = results.add_mutually_exclusive_group()
@@ -31,11 +34,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--eval-options",
         "--options",
         dest="eval_options",
-        help="arguments for the dataset's evaluate or format_results",
+        help="arguments for the dataset's evaluate or format_results, or for each metric",
     )
     results.add_argument("--work-dir", help="write a log, the metrics and a page of errors here")
     results.add_argument("--out", type=_pickle_file, metavar="FILE.pkl", help="save the results")
     results.add_argument("--show", action="store_true", help="show each image in a window")
+    results.add_argument(
+        "--wait-time", type=float, metavar="SECONDS", help="how long --show shows each image"
+    )
     results.add_argument("--show-dir", type=Path, help="draw the images into this folder")
     results.add_argument(
         "--show-score-thr",
@@ -77,8 +83,10 @@ def run(args: argparse.Namespace) -> int:
         format_only=args.format_only,
         pickle_file=args.out,
         show=args.show,
+        wait_time=args.wait_time,
         show_dir=args.show_dir,
         show_score_thr=args.show_score_thr,
+        tta=args.tta,
         fuse_bn=args.fuse_conv_bn,
         exchange_folder=None if args.gpu_collect else args.tmpdir,
     )

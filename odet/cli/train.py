@@ -1,6 +1,8 @@
 """`odet train`"""
 
 import argparse
+import atexit
+import gc
 import os
 import time
 from functools import partial
@@ -15,7 +17,7 @@ from odet.config.zoo import experiments, is_folder
 from odet.diagnostics.findings import UsageError, some_of
 from odet.distributed.launchers import cluster_indicator, rank, world_size
 from odet.rehearsal import run_rehearsal
-from odet.rehearsal.processes import import_all, rehearse_each, rehearse_on_each_save
+from odet.rehearsal.processes import rehearse_each, rehearse_on_each_save
 from odet.rehearsal.report import Outcome, show_outcomes
 from odet.reporting.live import LiveFindings
 from odet.reporting.terminal import say, show_finding
@@ -82,6 +84,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     folder.add_argument("--work-dir", help="default: the config's, else work_dirs/<config name>")
     folder.add_argument("--resume-from", metavar="FILE", help="go on from this checkpoint")
     folder.add_argument("--auto-resume", action="store_true", help="go on with the folder's run")
+    folder.add_argument(
+        "--resume",
+        nargs="?",
+        const="auto",
+        metavar="FILE",
+        help="MMDetection 3's spelling of --auto-resume, or with FILE of --resume-from",
+    )
     folder.add_argument("--overwrite", action="store_true", help="start the folder's run again")
 
     devices = shared.add_device_arguments(parser)
@@ -91,6 +100,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    _take_resume(args)
     _refuse_profile(args, rehearses=args.debug)
     if not args.debug:
         shared.refuse_rehearsal_flags(args, "watch", "junit")
@@ -116,6 +126,16 @@ def run(args: argparse.Namespace) -> int:
     if falls_back:
         say("That was a rehearsal: nothing was trained. --device cpu trains here.", "bold yellow")
     return status
+
+
+def _take_resume(args: argparse.Namespace) -> None:
+    if args.resume == "auto":
+        args.auto_resume = True
+    elif args.resume and args.resume_from:
+        message = f"--resume-from {args.resume_from} is given too."
+        raise UsageError(message, where=f"--resume {args.resume}", remedy="Name one checkpoint.")
+    elif args.resume:
+        args.resume_from = args.resume
 
 
 def _refuse_profile(args: argparse.Namespace, *, rehearses: bool) -> None:
@@ -153,7 +173,6 @@ def _rehearse_several(args: argparse.Namespace) -> int:
     shared.require_one_gpu(args.gpus or 1, "--gpus")
     if left_out:
         say(f"Left out, as bases or no configs: {some_of(left_out)}.")
-    import_all()
     outcomes = show_outcomes(rehearse_each(configs, _options(args)), len(configs))
     return shared.conclude(outcomes, args.junit)
 
@@ -183,7 +202,7 @@ def _needing_this_process(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _show_early_findings(args: argparse.Namespace) -> None:
-    """Before the overrides are parsed, because that imports the frameworks."""
+    """Before the frameworks are imported, which takes seconds."""
     overridden = [assignment.partition("=")[0] for assignment in args.assignments]
     show = LiveFindings()
     for finding in early_findings(args.config, overridden):
@@ -212,6 +231,8 @@ def _run_here(args: argparse.Namespace, *, rehearses: bool) -> int:
     if not rehearses:
         start_training(args.config, _options(args))
         return 0
+    # Collecting the frameworks' objects at exit would take a second, and a rehearsal keeps nothing.
+    atexit.register(gc.freeze)
     _show_early_findings(args)
     options, start = _options(args), time.perf_counter()
     if rank() != 0 and not options.on_all_ranks:

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from odet.config.keys import keys
 from odet.config.sections import Section
 from odet.diagnostics.user_code import is_user_class
 from odet.framework import ComponentRole, RegistryName, framework
@@ -47,8 +48,7 @@ def is_frameworks(cls: type) -> bool:
 
 def configured_classes(cls: Any, source: Section) -> Sequence[str]:
     """A dataset's class names, or none if only a built dataset can tell."""
-    can_tell = inspect.ismethod(getattr(cls, "get_classes", None))
-    return (cls.get_classes(source.get("classes")) if can_tell else None) or ()
+    return framework().classes_in_config(cls, source.get(keys().classes)) or ()
 
 
 def is_sgd(settings: Mapping[str, Any]) -> bool:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
+from odet.config.keys import keys
 from odet.config.sections import Section, plain
 from odet.diagnostics.findings import OdetError, did_you_mean
 
@@ -89,7 +90,7 @@ def wants_val_loss(root: Section) -> bool:
     """Whether `val_loss` is on, or early stopping or `save_best` needs it."""
     extras = extras_of(root)
     watched = extras.early_stopping and extras.early_stopping.monitor
-    return extras.val_loss or "val_loss" in (watched, root.get("evaluation", {}).get("save_best"))
+    return extras.val_loss or "val_loss" in (watched, root.get(f"{keys().best}.save_best"))
 
 
 def set_extra(root: Section, name: str, value: object) -> None:

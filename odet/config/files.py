@@ -9,9 +9,16 @@ from pathlib import Path
 
 from odet.diagnostics.findings import OdetError, UsageError, did_you_mean
 from odet.diagnostics.packages import package_folder
-from odet.project.layout import project_folders
+from odet.project.generation import (
+    GENERATIONS,
+    Generation,
+    generation,
+    generation_of_package,
+    place_in_bundle,
+)
 
 ZOO_PREFIX, STARTER_PREFIX = "mmdet::", "odet::"
+ZOO_PREFIXES: dict[Generation, str] = {2: ZOO_PREFIX, 3: "mmdet3::"}
 RECIPE_SUFFIXES = (".yaml", ".yml")
 
 _SUFFIXES = (".py", *RECIPE_SUFFIXES)
@@ -36,7 +43,7 @@ def locate(name: str | os.PathLike[str]) -> Path:
         return path
     prefix, rest = _split(name)
     if prefix:
-        top = prefixed_folders()[prefix]
+        top = path.parents[len(Path(rest).parts) - 1] if rest else path
         known = (prefix + file.relative_to(top).as_posix() for file in top.rglob("*.py"))
         remedy = did_you_mean(prefix + rest, known, f"The configs of {prefix} are in {top}.")
     else:
@@ -44,6 +51,9 @@ def locate(name: str | os.PathLike[str]) -> Path:
         remedy = did_you_mean(
             str(path), known, f"Give a .py or .yaml file, or {ZOO_PREFIX}FAMILY/FILE.py."
         )
+        # MMDetection's tutorials put a config beside the zoo's folders.
+        for in_zoo in zoo_files(f"{ZOO_PREFIX}{path.parent.name}/{path.name}")[-1:]:
+            remedy = f"Did you mean {short_name(in_zoo)!r}?"
     raise OdetError(
         "There is no such config file.", code="missing-config", where=prefix + rest, remedy=remedy
     )
@@ -68,14 +78,28 @@ def locate_base(name: str | os.PathLike[str], children: Sequence[Path]) -> Path:
 
 
 def resolve(name: str | os.PathLike[str]) -> Path:
-    """The path that a name stands for, whether or not anything is there."""
+    """The path that a name stands for, whether or not anything is there.
+
+    MMEngine has the prefix `mmdet::` too, so in a config of MMDetection 3 it means that zoo.
+    """
     prefix, rest = _split(name)
-    return prefixed_folders()[prefix] / rest if prefix else Path(rest).expanduser()
+    if prefix != ZOO_PREFIX:
+        return prefixed_folders()[prefix] / rest if prefix else Path(rest).expanduser()
+    usual, files = zoo_folder(generation()) / rest, zoo_files(name)
+    return files[0] if len(files) == 1 else usual
+
+
+def zoo_files(name: str | os.PathLike[str]) -> list[Path]:
+    """What a name with `mmdet::` stands for in each zoo that has it."""
+    prefix, rest = _split(name)
+    files = (zoo_folder(one) / rest for one in GENERATIONS if prefix == ZOO_PREFIX)
+    return [file for file in files if file.exists()]
 
 
 def _split(name: str | os.PathLike[str]) -> tuple[str, str]:
     # MMCV joins each `_base_` entry to its child's folder, so the prefix can be mid-path.
-    *_, prefix, rest = "", *re.split(f"({ZOO_PREFIX}|{STARTER_PREFIX})", os.fspath(name))
+    prefixes = "|".join((*ZOO_PREFIXES.values(), STARTER_PREFIX))
+    *_, prefix, rest = "", *re.split(f"({prefixes})", os.fspath(name))
     return prefix, rest.replace("\\", "/")
 
 
@@ -84,25 +108,41 @@ def has_prefix(name: str) -> bool:
     return bool(_split(name)[0])
 
 
+def is_in_zoo(name: str) -> bool:
+    return name.startswith(tuple(ZOO_PREFIXES.values()))
+
+
 def prefixed_folders() -> dict[str, Path]:
-    return {ZOO_PREFIX: zoo_folder(), STARTER_PREFIX: Path(__file__).parents[1] / "starters"}
+    zoos = {prefix: zoo_folder(one) for one, prefix in ZOO_PREFIXES.items()}
+    return zoos | {STARTER_PREFIX: Path(__file__).parents[1] / "starters"}
 
 
-def zoo_folder() -> Path:
-    """The configs inside the mmdet wheel, or beside the package in a source checkout.
+def zoo_generation(file: Path) -> Generation | None:
+    """The generation whose zoo holds a file."""
+    inside = (
+        one for one in GENERATIONS if file.resolve().is_relative_to(zoo_folder(one).resolve())
+    )
+    return next(inside, None)
 
-    A fork's configs are the user's own, so the wheel's come first even while a fork runs.
+
+def zoo_folder(of: Generation | None = None) -> Path:
+    """The configs inside an installed wheel of MMDetection, or else inside odet's.
+
+    A fork's configs are the user's own, so a wheel's come first even while a fork runs.
     """
-    return _zoo_folder(package_folder("mmdet") or Path("mmdet"))
+    return _zoo_folder(of or generation(), package_folder("mmdet"))
 
 
 @cache
-def _zoo_folder(package: Path) -> Path:
-    wheels = (one.locate_file("mmdet") for one in metadata.distributions(name="mmdet"))
-    packaged = (Path(str(folder), ".mim", "configs") for folder in (package, *wheels))
+def _zoo_folder(of: Generation, package: Path | None) -> Path:
+    wheels = (Path(str(one.locate_file("mmdet"))) for one in metadata.distributions(name="mmdet"))
+    installed = (one for one in (package, *wheels) if one and generation_of_package(one) == of)
     # In a checkout, `.mim` has only links.
-    real = (folder for folder in packaged if folder.is_dir() and not folder.is_symlink())
-    return next(real, package.parent / "configs")
+    packaged = (folder / ".mim" / "configs" for folder in installed)
+    real = next(
+        (folder for folder in packaged if folder.is_dir() and not folder.is_symlink()), None
+    )
+    return real or place_in_bundle("mmdet", of) / ".mim" / "configs"
 
 
 def zoo_substitute(name: str | os.PathLike[str]) -> Path | None:
@@ -123,8 +163,7 @@ def short_name(path: Path) -> str:
     path = path.resolve()
     for prefix, given in (*prefixed_folders().items(), ("", Path.cwd())):
         folder = given.resolve()
-        is_forks = prefix == ZOO_PREFIX and folder.parent in project_folders()
-        if path.is_relative_to(folder) and not is_forks:
+        if path.is_relative_to(folder):
             return prefix + path.relative_to(folder).as_posix()
     return str(path)
 

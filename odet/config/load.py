@@ -8,12 +8,15 @@ import os
 import pkgutil
 import re
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial, reduce
+from itertools import accumulate, pairwise
 from operator import getitem
 from pathlib import Path
 from typing import Any
 
+from odet.config.keys import SPLITS, keys
 from odet.config.origins import Origins
 from odet.config.sections import Section, flatten, plain
 from odet.diagnostics.findings import Finding, OdetError, UsageError, did_you_mean, near_names
@@ -124,9 +127,8 @@ def move_data_root(values: dict[str, Any]) -> None:
     def moved(text: str) -> str:
         return new + text.removeprefix(old) if text.startswith(old) else text
 
-    values.update(
-        {k: _with_strings(values[k], moved) for k in ("data", "data_root") if k in values}
-    )
+    names = {*keys().data, *map(keys().metrics, SPLITS), "data_root"} & values.keys()
+    values.update({name: _with_strings(values[name], moved) for name in names})
 
 
 def import_custom_modules(settings: Mapping[str, Any] | None) -> None:
@@ -154,11 +156,12 @@ def import_custom_modules(settings: Mapping[str, Any] | None) -> None:
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
-    """Parse `KEY=VALUE` texts as MMCV's `DictAction` does."""
+    """Parse `KEY=VALUE` texts as the frameworks' `DictAction` does, without importing one."""
     parsed: dict[str, Any] = {}
     for assignment in assignments:
+        key, _, text = assignment.partition("=")
         try:
-            parsed.update(framework().parse_assignment(assignment))
+            parsed[key] = _parsed(text)
         except ValueError:
             raise UsageError(
                 "The brackets do not balance.",
@@ -166,6 +169,29 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
                 remedy='Write a list as "key=[1,2]", with the quotes.',
             ) from None
     return parsed
+
+
+def _parsed(text: str) -> Any:
+    text = text.strip("'\"").replace(" ", "")
+    kind = {"()": tuple, "[]": list}.get(text[:1] + text[-1:])
+    if kind is None and "," not in text:
+        return _scalar(text)
+    inside = text[1:-1] if kind else text
+    if any(inside.count(opening) != inside.count(closing) for opening, closing in ("()", "[]")):
+        raise ValueError(text)
+    depths = accumulate((letter in "([") - (letter in ")]") for letter in inside)
+    commas = [at for at, depth in enumerate(depths) if inside[at] == "," and depth == 0]
+    items = [inside[start + 1 : end] for start, end in pairwise([-1, *commas, len(inside)])]
+    if items == [text]:  # Its commas are inside brackets that do not enclose it.
+        raise ValueError(text)
+    return (kind or list)(map(_parsed, items if items[-1] else items[:-1]))
+
+
+def _scalar(text: str) -> Any:
+    for number in (int, float):
+        with suppress(ValueError):
+            return number(text)
+    return None if text == "None" else {"true": True, "false": False}.get(text.lower(), text)
 
 
 def apply_overrides(values: dict[str, Any], overrides: Mapping[str, Any]) -> None:

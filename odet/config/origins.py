@@ -11,6 +11,8 @@ from odet.config.files import has_prefix, short_name
 from odet.config.sections import ABSENT, is_within, lookup, plain, same
 from odet.config.syntax import Syntax, Trace
 from odet.diagnostics.findings import Finding
+from odet.diagnostics.releases import enclosing_package
+from odet.diagnostics.user_code import is_user_file
 from odet.framework import ParsedFile
 
 _KEY = re.compile(r"\w+(\.[\w-]+)*")
@@ -25,16 +27,19 @@ class ConfigFile:
     values: dict[str, Any]
     """Its settings with those that it inherits, before any `${key}` is filled in."""
     bases: list["ConfigFile"]
+    is_in_package: bool = False
+    """Whether it is one of the pure-Python configs inside the `mmdet` package."""
 
     @classmethod
     def of(cls, parsed: ParsedFile) -> "ConfigFile":
         path, bases = parsed.path, [cls.of(base) for base in parsed.bases]
         source = path.read_bytes() if path.suffix == ".py" else b""  # A base may be YAML.
-        return cls(short_name(path), source, plain(parsed.values), bases)
+        is_in_package = enclosing_package(path, "mmdet") is not None and not is_user_file(str(path))
+        return cls(short_name(path), source, plain(parsed.values), bases, is_in_package)
 
     @property
     def is_users(self) -> bool:
-        return not has_prefix(self.name)
+        return not (has_prefix(self.name) or self.is_in_package)
 
     @cached_property
     def syntax(self) -> Syntax:

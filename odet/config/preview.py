@@ -6,14 +6,16 @@ finds is shown at once. The rehearsal then reads the config properly, and that d
 
 import ast
 import builtins
+import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 from odet.config.files import check_syntax, locate_base, resolve, short_name
+from odet.config.keys import keys
 from odet.config.load import apply_overrides, move_data_root
 from odet.config.origins import ConfigFile, Origins
-from odet.config.sections import Section, is_within, plain
+from odet.config.sections import Section, plain
 from odet.config.splits import likely_typo, missing_paths
 from odet.diagnostics.findings import Finding, OdetError
 
@@ -31,9 +33,10 @@ def early_findings(name: str, overridden: Collection[str] = ()) -> Iterator[Find
     except OdetError as error:
         yield error.finding
         return
-    if not isinstance(top.values.get("data"), dict) or "${" in str(top.values["data"]):
+    data = [top.values[name] for name in keys().data if name in top.values]
+    if _UNKNOWN in data or "${" in str(data):
         return
-    if any(is_within(key, "data") or key == "data_root" for key in overridden):
+    if any(key.partition(".")[0] in _data_settings() for key in overridden):
         return
     move_data_root(values := plain(top.values))
     origins = Origins(top, name)
@@ -47,24 +50,34 @@ def early_findings(name: str, overridden: Collection[str] = ()) -> Iterator[Find
 def preview(path: Path, children: tuple[Path, ...] = ()) -> ConfigFile:
     """Raises for a syntax error or a missing base, in this file or in one that it inherits from."""
     if path.suffix != ".py":
-        return ConfigFile(short_name(path), b"", {"data": _UNKNOWN}, [])
+        return ConfigFile(short_name(path), b"", _unknown_data(), [])
     check_syntax(path)
     own = _evaluated(source := path.read_bytes())
     names = own.pop("_base_", [])
     if names == _UNKNOWN or "{{" in str(names):
-        names, own["data"] = [], _UNKNOWN
+        names, own = [], own | _unknown_data()
     lineage = (*children, path)
     entries = names if isinstance(names, list | tuple) else [names]
     bases = [preview(locate_base(path.parent / str(one), lineage), lineage) for one in entries]
     values = plain({name: value for base in bases for name, value in base.values.items()})
-    if _UNKNOWN in (values.get("data"), own.get("data")) or not _can_be_merged(values, own):
-        values["data"] = _UNKNOWN
+    data = (one.get(name) for one in (values, own) for name in keys().data)
+    is_edited = re.search(rb"(?m)^\s*(_base_[.\[]|with read_base)", source)
+    if is_edited or _UNKNOWN in data or not _can_be_merged(values, own):
+        values |= _unknown_data()
     return ConfigFile(short_name(path), source, values, bases)
+
+
+def _data_settings() -> tuple[str, ...]:
+    return *keys().data, "data_root"
+
+
+def _unknown_data() -> dict[str, Any]:
+    return dict.fromkeys(keys().data, _UNKNOWN)
 
 
 def _can_be_merged(values: dict[str, Any], own: dict[str, Any]) -> bool:
     try:
-        apply_overrides(values, {name: own[name] for name in ("data", "data_root") if name in own})
+        apply_overrides(values, {name: own[name] for name in _data_settings() if name in own})
     except (OdetError, AttributeError):  # Reading it properly will name the fault.
         return False
     return True

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from difflib import SequenceMatcher
+from functools import reduce
 from itertools import zip_longest
 from numbers import Real
 from typing import Any
@@ -41,7 +42,9 @@ class Section:
         return f"{self.key}.{name}" if self.key else str(name)
 
     def get(self, name: str, default: Any = None) -> Any:
-        value = self.values.get(name)
+        """The setting of that name, or at that dotted key."""
+        owner, name = self._owner(name)
+        value = owner.values.get(name)
         return default if value is None else value
 
     def number(self, name: str, default: float = math.nan) -> float:
@@ -51,9 +54,17 @@ class Section:
         return value if is_number else math.nan
 
     def child(self, name: str) -> "Section":
-        """The dictionary of that name, for reading. It is empty if there is none."""
-        value = self.values.get(name)
-        return Section(value if isinstance(value, MutableMapping) else {}, self.key_of(name))
+        """The dictionary of that name or dotted key. It is empty if there is none."""
+        value = self.get(name)
+        values = value if isinstance(value, MutableMapping) else {}
+        return Section(values, self.key_of(name), self.changes)
+
+    def _owner(self, key: str) -> tuple["Section", str]:
+        """The dictionary that holds a dotted key, and its name there."""
+        if not isinstance(key, str) or "." not in key or key in self.values:
+            return self, key
+        parent, _, name = key.rpartition(".")
+        return self.child(parent), name
 
     def sections(self, path: str) -> list["Section"]:
         """The dictionaries at a dotted path: none, one, or those in a list there."""
@@ -63,6 +74,8 @@ class Section:
 
     def ensure(self, name: str) -> "Section":
         """The dictionary of that name, which is made if there is none."""
+        if "." in name:
+            return reduce(Section.ensure, name.split("."), self)
         if self.values.get(name) is None:
             self.values[name] = {}
         return Section(self.values[name], self.key_of(name), self.changes)
@@ -83,19 +96,21 @@ class Section:
                 yield from self._within(item, f"{key}.{index}")
 
     def set(self, name: str, value: Any) -> None:
-        if self.values.get(name) != value:
-            self.record(name, value)
-            self.values[name] = value
+        if self.get(name) != value:
+            parent, _, name = name.rpartition(".")
+            owner = self.ensure(parent) if parent else self
+            owner.record(name, value)
+            owner.values[name] = value
 
     def drop(self, name: str) -> None:
-        if self.values.get(name) is not None:
-            self.record(name, None)
-            del self.values[name]
+        owner, name = self._owner(name)
+        if owner.values.get(name) is not None:
+            owner.record(name, None)
+            del owner.values[name]
 
     def cap(self, name: str, limit: int) -> None:
         """Lower a number to `limit`, if it is set and above."""
-        value = self.values.get(name)
-        if isinstance(value, int) and value > limit:
+        if isinstance(value := self.get(name), int) and value > limit:
             self.set(name, limit)
 
     def record(self, name: str, value: Any) -> None:

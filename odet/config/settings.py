@@ -11,8 +11,10 @@ from typing import Any, Self
 
 from odet.config.dump import value_text
 from odet.config.extras import SECTION, SHAPING
+from odet.config.keys import SPLITS, keys
 from odet.config.sections import Section, flatten, plain
 from odet.diagnostics.findings import OdetError
+from odet.project.generation import generation
 
 DEBUG_FOLDER = "debug"
 """Inside the run folder: where rehearsals and runs on cut data write."""
@@ -31,13 +33,14 @@ SCORE_THRESHOLDS = ("score_thr", "conf_thr", "filter_thr")
 # What decides the course of training. A resumed run must agree with its checkpoint on these.
 _EXPERIMENT = (
     *("model", "train_cfg", "test_cfg"),
-    *("data", "seed"),
+    *("data", "train_dataloader", "val_dataloader", "seed"),
     *("runner", "total_epochs", "workflow", "custom_hooks"),
     *("optimizer", "optimizer_config", "lr_config", "momentum_config"),
+    *("optim_wrapper", "param_scheduler"),
 )
 _NO_EFFECT_ON_TRAINING = {
     *("test", "test_dataloader", "resume_from"),
-    *("workers_per_gpu", "persistent_workers", "pin_memory", "prefetch_factor"),
+    *("workers_per_gpu", "num_workers", "persistent_workers", "pin_memory", "prefetch_factor"),
 }
 
 _USUAL_NAMES = r"(best_.+_|resume_)?(epoch|iter)_\d+\.pth"
@@ -45,9 +48,9 @@ _USUAL_NAMES = r"(best_.+_|resume_)?(epoch|iter)_\d+\.pth"
 
 def runner_settings(root: Section) -> dict[str, Any]:
     """The runner's arguments, with exactly one of `max_epochs` and `max_iters`."""
-    epochs = root.get("total_epochs")
-    implied = {"type": "EpochBasedRunner", "max_epochs": epochs}
-    settings = implied if root.get("runner") is None else plain(root.child("runner").values)
+    key, epochs = keys().length, root.get("total_epochs") if generation() == 2 else None
+    implied = {"type": "EpochBasedRunner", "max_epochs": epochs} if generation() == 2 else {}
+    settings = implied if root.get(key) is None else plain(root.child(key).values)
     if epochs is not None and epochs != settings.get("max_epochs"):
         raise OdetError(
             f"It is {epochs}, but runner.max_epochs is {settings.get('max_epochs')}.",
@@ -60,17 +63,45 @@ def runner_settings(root: Section) -> dict[str, Any]:
     ]
     if len(lengths) != 1 or not isinstance(lengths[0], int) or lengths[0] < 1:
         raise OdetError(
-            f"The run's length cannot be told from {plain(root.get('runner', implied))!r}.",
+            f"The run's length cannot be told from {plain(root.get(key, implied))!r}.",
             code="bad-config",
-            where="runner",
+            where=key,
             remedy="Set either max_epochs or max_iters to 1 or more. To drop the other one, "
             "if it is inherited, add _delete_=True.",
         )
     return settings
 
 
+def batch_size(root: Section, split: str = "train") -> int:
+    """The images in a batch on one device. Raises if the loader's counts are wrong."""
+    if generation() == 2:
+        return loader_settings(root, split)["samples_per_gpu"]
+    loader = root.child(f"{split}_dataloader")
+    _require_count(loader.get("num_workers", 0), 0, loader.key_of("num_workers"))
+    return _require_count(loader.get("batch_size", 1), 1, loader.key_of("batch_size"))
+
+
+def _require_count(value: Any, least: int, key: str) -> int:
+    if type(value) is not int or value < least:
+        remedy = f"Give a whole number, {least} or more."
+        raise OdetError(f"{value!r} is not a count.", code="bad-config", where=key, remedy=remedy)
+    return value
+
+
+def loader_sections(root: Section, *splits: str) -> list[Section]:
+    """Every section that may hold the settings of those splits' loaders."""
+    names = [f"{split}_dataloader" for split in splits]
+    paths = ["data", *(f"data.{name}" for name in names)] if generation() == 2 else names
+    return [section for path in paths for section in root.sections(path)]
+
+
+def limit_workers(root: Section, most: int) -> None:
+    for section in loader_sections(root, *SPLITS[:2]):
+        section.cap(keys().workers.rpartition(".")[2], most)
+
+
 def loader_settings(root: Section, split: str) -> dict[str, Any]:
-    """The arguments of a split's loader, from `data`, the split and `data.<split>_dataloader`."""
+    """A loader's arguments in MMDetection 2, from `data`, the split and `<split>_dataloader`."""
     data = root.child("data").values
     training = split == "train"
     settings = plain(data.get(f"{split}_dataloader") or {})
@@ -102,19 +133,13 @@ def loader_settings(root: Section, split: str) -> dict[str, Any]:
     defaults = {"samples_per_gpu": 2 if training else 1, "workers_per_gpu": 2, "shuffle": training}
     settings = {**defaults, **settings}
     for name, least in (("samples_per_gpu", 1), ("workers_per_gpu", 0)):
-        if type(settings[name]) is not int or settings[name] < least:
-            raise OdetError(
-                f"{settings[name]!r} is not a count.",
-                code="bad-config",
-                where=f"data.{name}",
-                remedy=f"Give a whole number, {least} or more.",
-            )
+        _require_count(settings[name], least, f"data.{name}")
     return settings
 
 
 def load_in_main_process(root: Section) -> None:
-    for data in root.sections("data"):
-        data.set("workers_per_gpu", 0)
+    for section in (one for name in keys().data for one in root.sections(name)):
+        section.set(keys().workers.rpartition(".")[2], 0)
 
 
 def scale_learning_rate(root: Section, world_size: int) -> None:
@@ -129,10 +154,10 @@ def scale_learning_rate(root: Section, world_size: int) -> None:
                 where="auto_scale_lr.base_batch_size",
                 remedy="Set it, or do not enable auto_scale_lr.",
             )
-        batch_size = world_size * loader_settings(root, "train")["samples_per_gpu"]
-        for optimizer in root.sections("optimizer"):
-            optimizer.set("lr", batch_size / scaling.get("base_batch_size") * optimizer.get("lr"))
-        scaling.set("base_batch_size", batch_size)
+        images = world_size * batch_size(root)
+        for optimizer in root.sections(keys().optimizer):
+            optimizer.set("lr", images / scaling.get("base_batch_size") * optimizer.get("lr"))
+        scaling.set("base_batch_size", images)
         scaling.set("enable", False)
 
 
@@ -150,7 +175,8 @@ def resume_source(root: Section) -> str | None:
 def experiment_settings(root: Section) -> dict[str, str]:
     """The model, data and schedule as text by dotted key, for comparing two runs."""
     shaping = {name: value for name, value in root.get(SECTION, {}).items() if name in SHAPING}
-    settings = flatten({name: root.get(name) for name in _EXPERIMENT} | {SECTION: shaping})
+    names = (name for name in _EXPERIMENT if name in keys().top_level)
+    settings = flatten({name: root.get(name) for name in names} | {SECTION: shaping})
     return {
         key: value_text(list(value) if isinstance(value, tuple) else value)
         for key, value in settings
@@ -172,7 +198,8 @@ def default_work_dir(name: str) -> Path:
 
 
 def saving_hooks(root: Section) -> list[Section]:
-    return root.sections("checkpoint_config") + root.sections("evaluation")
+    names = dict.fromkeys((keys().checkpoint, keys().best))
+    return [section for name in names for section in root.sections(name)]
 
 
 @dataclass(frozen=True)
@@ -207,5 +234,6 @@ class CheckpointFiles:
 def output_folders(root: Section) -> Iterator[tuple[Section, str]]:
     """Each setting that gives checkpoints or TensorBoard's events a folder of their own."""
     settings = [(hook, "out_dir") for hook in saving_hooks(root)]
-    settings += [(hook, "log_dir") for hook in root.sections("log_config.hooks")]
+    services = root.sections(keys().services)
+    settings += [(service, name) for service in services for name in ("log_dir", "save_dir")]
     return ((hook, name) for hook, name in settings if "://" not in str(hook.get(name, "://")))

@@ -1,18 +1,17 @@
 """The datasets of a config: their wrappers, paths, pipelines and image sizes."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
+from odet.config.keys import keys
 from odet.config.sections import Section
 from odet.diagnostics.findings import near_names
 from odet.framework import Config
 
 _LOCATION_ENDINGS = ("_file", "_prefix", "_root", "_dir", "_subdir", "_path", "_suffix")
-_ACCESS_KEYS = ("file_client_args", "folder_split")
-_REQUIRED_PATHS = ("ann_file", "img_prefix", "seg_prefix", "proposal_file")
 # MMDetection's builder knows these by name, and ignores all but these settings.
 PLAIN_WRAPPERS = {
     "ConcatDataset": ("type", "datasets", "separate_eval"),
@@ -24,8 +23,9 @@ STRIDE = 32
 LARGEST_STRIDE = 128
 
 _SMALLEST_SIDE = 64
+_LARGEST_FACTOR = 4
 _SMALLEST_SCALE_FACTOR = 0.25
-_SIZES = ("img_scale", "crop_size", "size")
+_OTHER_SIZES = ("crop_size", "size")
 # How small an object may be, in pixels (1) or square pixels (2).
 _OBJECT_LIMITS = {"min_gt_bbox_wh": 1, "min_bbox_size": 1, "min_gt_mask_area": 2}
 
@@ -40,12 +40,17 @@ def used_splits(cfg: Config) -> list[Literal["train", "val", "test"]]:
 
 
 def is_evaluated(root: Section) -> bool:
-    return bool(root.sections("data.val")) and not root.get("no_validate")
+    return bool(outermost(root, "val")) and not root.get("no_validate")
+
+
+def outermost(root: Section, split: str) -> list[Section]:
+    """A split's dataset or wrapper, or each of them if the config lists several."""
+    return root.sections(keys().dataset(split))
 
 
 def datasets(root: Section, split: str) -> Iterator[Section]:
     """Every dataset of a split, wrappers included, in the order that a sample passes them."""
-    for section in root.sections(f"data.{split}"):
+    for section in outermost(root, split):
         yield from _unwrap(section)
 
 
@@ -74,18 +79,40 @@ def transforms(root: Section, split: str) -> list[Section]:
     return [step for dataset in datasets(root, split) for step in dataset.walk("pipeline")]
 
 
+def later_pipelines(root: Section) -> list[list[Section]]:
+    """The transforms of each training pipeline that a hook switches to."""
+    return [list(hook.walk("switch_pipeline")) for hook in root.sections("custom_hooks")]
+
+
 def locations(source: Section) -> dict[str, Any]:
     """The settings that say where a source's files are."""
+    access = keys().storage_client, "folder_split"
     return {
         name: value
         for name, value in source.values.items()
-        if value is not None and (name.endswith(_LOCATION_ENDINGS) or name in _ACCESS_KEYS)
+        if value is not None and (name.endswith(_LOCATION_ENDINGS) or name in access)
     }
+
+
+def image_setting(source: Section) -> str:
+    """The key, inside a source, of the folder that its images are in."""
+    names = keys().image_folders
+    return next((name for name in names if source.get(name) is not None), names[0])
+
+
+def path_in(source: Section, setting: str) -> Path:
+    return Path(source.get("data_root", ""), source.get(setting, ""))
+
+
+def metrics(root: Section, split: str = "val") -> list[Section]:
+    """The sections that say how a split is evaluated."""
+    listed = root.sections(keys().metrics(split))
+    return [one for section in listed for one in section.sections("metrics") or [section]]
 
 
 def is_on_disk(reader: Section) -> bool:
     """Whether a dataset or a transform reads plain files, not through a storage client."""
-    return reader.get("file_client_args", {}).get("backend", "disk") == "disk"
+    return reader.get(f"{keys().storage_client}.backend", "disk") in ("disk", "local")
 
 
 def missing_paths(root: Section, split: str) -> dict[str, Path]:
@@ -94,7 +121,7 @@ def missing_paths(root: Section, split: str) -> dict[str, Path]:
     for source in sources(root, split):
         if not is_on_disk(source):
             continue
-        for name in _REQUIRED_PATHS:
+        for name in keys().paths:
             value = source.get(name, [])
             listed = isinstance(value, list | tuple)
             for index, entry in enumerate(value if listed else [value]):
@@ -117,7 +144,7 @@ def likely_typo(path: Path) -> str:
 
 def lacks_class_file(source: Section) -> bool:
     """Whether `classes` is plainly a path, and nothing is there."""
-    text = source.get("classes")
+    text = source.get(keys().classes)
     is_a_path = isinstance(text, str) and "://" not in text and bool(Path(text).suffix)
     return is_a_path and not Path(text).is_file()
 
@@ -128,11 +155,34 @@ def longest_side(root: Section) -> float | None:
     if any(isinstance(part.get("input_size"), int) for part in root.walk("model")):
         return None
     # The last resize counts. An earlier one may have a bound that no image reaches.
-    scales = (numbers_in(step.get("img_scale")) for step in reversed(transforms(root, "train")))
+    scales = map(sizes_of, reversed(transforms(root, "train")))
     return max(next(filter(None, scales), []), default=None)
 
 
-def scale_sizes(root: Section, factor: float, splits: Iterable[str]) -> None:
+def pad_divisor(root: Section) -> int:
+    """To what multiple the model itself pads its images."""
+    return preprocessor(root).get("pad_size_divisor", 1)
+
+
+def preprocessor(root: Section) -> Section:
+    """In MMDetection 3, this part of the model normalises and pads. It may be empty."""
+    own = root.child("model.data_preprocessor")
+    return own if own.values else root.child("data_preprocessor")
+
+
+def size_setting(step: Section) -> str:
+    """The name under which a transform takes the size that it resizes to."""
+    names = keys().sizes
+    return next((name for name in names if step.get(name) is not None), names[0])
+
+
+def sizes_of(step: Section) -> list[float]:
+    """The sides of the sizes that a transform resizes to. Mere factors are left out."""
+    sides = numbers_in(step.get(size_setting(step)))
+    return sides if max(sides, default=0) > _LARGEST_FACTOR else []
+
+
+def scale_sizes(root: Section, factor: float, splits: Collection[str]) -> None:
     """Scale the images of these splits, and every size in the config that depends on them."""
     # A vision transformer may be built for the one size that all images are padded to.
     padded = {side for step in transforms(root, "train") for side in numbers_in(step.get("size"))}
@@ -141,6 +191,12 @@ def scale_sizes(root: Section, factor: float, splits: Iterable[str]) -> None:
             part.set("img_size", _scaled(size, factor))
     for split in splits:
         scale_pipeline(transforms(root, split), factor)
+    for steps in later_pipelines(root) if "train" in splits else ():
+        scale_pipeline(steps, factor)
+    for part in (one for one in root.walk("model") if ".batch_augments." in one.key):
+        for name in ("random_size_range", "size", "scale"):
+            if numbers_in(part.get(name)):
+                part.set(name, _scaled(part.get(name), factor))
     for part in root.sections("model"):  # Detectors that resize their own batches, like YOLOX.
         if size := part.get("input_size"):
             part.set("input_size", _scaled(size, factor))
@@ -156,10 +212,10 @@ def scale_pipeline(steps: list[Section], factor: float) -> None:
             share = max(factor, _SMALLEST_SCALE_FACTOR)
             step.set("scale_factor", np.multiply(step.get("scale_factor"), share).tolist())
         # Sizes before the first resize refer to the image on disk.
-        is_resized = is_resized or step.get("img_scale") is not None
+        is_resized = is_resized or bool(sizes_of(step))
         if not is_resized:
             continue
-        for name in _SIZES:
+        for name in (*keys().sizes, *_OTHER_SIZES):
             if (sides := numbers_in(step.get(name))) and min(sides) > 1:  # Fractions stay.
                 step.set(name, _scaled(step.get(name), factor))
         if step.number("size_divisor") > LARGEST_STRIDE:  # It stands for a fixed size.

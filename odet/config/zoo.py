@@ -11,7 +11,6 @@ from typing import Any
 import yaml
 
 from odet.config.files import (
-    ZOO_PREFIX,
     find_config_file,
     is_recipe_file,
     locate,
@@ -22,11 +21,12 @@ from odet.config.files import (
 )
 from odet.diagnostics.findings import OdetError, UsageError
 from odet.folders import walk
+from odet.project.generation import GENERATIONS
 
 _YAML_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # The compiled one is much faster.
-_ESSENTIALS = {"model", "data", "optimizer"}
+_ESSENTIALS = ({"model", "data", "optimizer"}, {"model", "train_dataloader", "optim_wrapper"})
 # Loading a file runs it, so one that sets none of these is taken for a script and left alone.
-_CONFIG_NAMES = {"_base_", "model", "data"}
+_CONFIG_NAMES = {"_base_", "model", "data", "train_dataloader"}
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def experiments(names: Sequence[str]) -> tuple[list[str], list[str]]:
             return True
         found = outline(file)
         if file in inherited or "_base_" in file.parts:
-            return found.names >= _ESSENTIALS
+            return any(found.names >= names for names in _ESSENTIALS)
         return file in named or not found.is_read or not found.names.isdisjoint(_CONFIG_NAMES)
 
     kept = [short_name(given) for file, given in files.items() if is_wanted(file)]
@@ -89,7 +89,8 @@ def _outline(file: Path, children: frozenset[Path] = frozenset()) -> _Outline:
     names: set[str] = set()
     ancestors: set[Path] = set()
     try:
-        statements = ast.parse(file.read_bytes()).body
+        statements = ast.parse(source := file.read_bytes()).body
+        names |= {"_base_"} if b"with read_base" in source else set()
         for statement in (one for one in statements if isinstance(one, ast.Assign)):
             names |= (targets := {getattr(target, "id", "") for target in statement.targets})
             bases = ast.literal_eval(statement.value) if "_base_" in targets else []
@@ -116,15 +117,14 @@ class Entry:
 
     @property
     def family(self) -> str:
-        return self.name.removeprefix(ZOO_PREFIX).partition("/")[0]
+        return self.name.partition("::")[2].partition("/")[0]
 
 
 def zoo_entries(pattern: str = "") -> list[Entry]:
     """The zoo's configs whose name has the pattern, which may have * and ?, in any letter case."""
     pattern = pattern.replace("\\", "/").lower()
-    names = (
-        name for name in experiments([ZOO_PREFIX])[0] if fnmatchcase(name.lower(), f"*{pattern}*")
-    )
+    listed = (str(zoo_folder(one)) for one in GENERATIONS)
+    names = (n for n in experiments(list(listed))[0] if fnmatchcase(n.lower(), f"*{pattern}*"))
     published = published_entries()
     return [published.get(name, Entry(name)) for name in names]
 
@@ -132,22 +132,22 @@ def zoo_entries(pattern: str = "") -> list[Entry]:
 def published_entries() -> dict[str, Entry]:
     """The configs that the metafiles list, by name."""
     entries: dict[str, Entry] = {}
-    for file in sorted(zoo_folder().glob("*/metafile.yml")):
+    for file in (f for one in GENERATIONS for f in sorted(zoo_folder(one).glob("*/metafile.yml"))):
         content = yaml.load(file.read_bytes(), _YAML_LOADER)
         for model in content if isinstance(content, list) else content.get("Models", ()):
-            entry = _entry(model, file.parent.name)
+            entry = _entry(model, file.parent)
             entries.setdefault(entry.name, entry)
     return entries
 
 
-def _entry(model: dict[str, Any], family: str) -> Entry:
-    path = model["Config"].removeprefix("configs/")
-    if not (zoo_folder() / path).exists():  # Some misspell their own folder.
-        path = f"{family}/{path.rpartition('/')[2]}"
-    results = model.get("Results") or ()
+def _entry(model: dict[str, Any], family: Path) -> Entry:
+    path = family.parent / model["Config"].removeprefix("configs/")
+    if not path.exists():  # Some misspell their own folder.
+        path = family / path.name
+    published = (result.get("Metrics") or {} for result in model.get("Results") or ())
     return Entry(
-        ZOO_PREFIX + path,
-        {name: str(value) for result in results for name, value in result["Metrics"].items()},
+        short_name(path),
+        {name: str(value) for metrics in published for name, value in metrics.items()},
         (model.get("Metadata") or {}).get("Training Memory (GB)"),
         model.get("Weights"),
     )

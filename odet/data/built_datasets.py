@@ -4,11 +4,15 @@ import os
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import starmap
+from pathlib import Path
 from typing import Any, Literal
 
 from odet.config.sections import Section
 from odet.config.splits import wrapped
+from odet.data.detections import GroundTruth
 from odet.data.names import Role
+from odet.framework import framework
 
 
 @dataclass(frozen=True)
@@ -62,12 +66,47 @@ def locate(dataset: Any, index: int) -> tuple[Any, int]:
     return locate(dataset.dataset, repeats[index] if repeats else index % len(dataset.dataset))
 
 
+@dataclass(frozen=True)
+class ListedImage:
+    """An image as its dataset lists it. Its size is None if the annotations lack it."""
+
+    folder: str
+    name: str
+    width: Any
+    height: Any
+
+    @property
+    def file(self) -> str:
+        return os.path.join(self.folder, self.name)  # noqa: PTH118 - may be a URL
+
+
+def places_of(dataset: Any) -> Iterator[tuple[Any, int]]:
+    """Each image's source and its index there, in the order of the dataset's results."""
+    return ((source, index) for source in built_sources(dataset) for index in range(len(source)))
+
+
+def listed_images(dataset: Any) -> Iterator[ListedImage]:
+    return starmap(framework().listed_image, places_of(dataset))
+
+
+def images_of(dataset: Any) -> Iterator[tuple[Path, GroundTruth]]:
+    """Each image's file and ground truth."""
+    for place in places_of(dataset):
+        yield Path(framework().listed_image(*place).file), framework().ground_truth(*place)
+
+
 def image_file_at(dataset: Any, index: int) -> str:
-    source, inner = locate(dataset, index)
     try:
-        return os.path.join(source.img_prefix or "", source.data_infos[inner]["filename"])  # noqa: PTH118 - may be a URL
+        return framework().listed_image(*locate(dataset, index)).file
     except (AttributeError, LookupError, TypeError):
         return f"sample {index}"
+
+
+def label_names(dataset: Any) -> tuple[str, ...]:
+    """The name of each label. A class that the file lacks still has an output, at the end."""
+    known, configured = framework().known_labels(dataset), framework().configured_names(dataset)
+    in_file = set(known)
+    return known + tuple(name for name in configured if name not in in_file)
 
 
 def with_pipelines(sections: list[Section], dataset: Any) -> Iterator[tuple[Section, Any]]:

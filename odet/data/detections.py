@@ -16,6 +16,18 @@ RECALLS = np.linspace(0, 1, 101)
 NOTHING = -1
 """The partner of an unmatched detection, and the label of the background."""
 _IGNORED = -2
+_OF_INSTANCES = ("bboxes", "scores", "labels")
+WEAK_BOX = np.array([[0, 0, 8, 8, 1e-3]], np.float32)
+"""Corners and a score, for a class of which a rehearsal's model has detected nothing."""
+
+
+def square_mask(box: np.ndarray, height: int, width: int) -> dict[str, Any]:
+    """The box as a run-length mask."""
+    from pycocotools import mask as mask_codec  # It is slow to import.
+
+    left, top, right, bottom = box.tolist()
+    outline = [left, top, right, top, right, bottom, left, bottom]
+    return mask_codec.frPyObjects([outline], height, width)[0]
 
 
 @dataclass(frozen=True)
@@ -31,6 +43,8 @@ class Detections:
     @classmethod
     def of(cls, result: Any) -> Self:
         """From the framework's result for one image."""
+        if (instances := _predicted_instances(result)) is not None:
+            return cls._of_instances(instances)
         if isinstance(result, dict):  # A panoptic result, which may have instances too.
             result = tuple(result.get("ins_results", ())) or None
         by_class, masks = result[:2] if isinstance(result, tuple) else (result, None)
@@ -48,6 +62,12 @@ class Detections:
         found = cls(rows[:, :4], rows[:, 4], labels, None if masks is None else [*chain(*masks)])
         return found.chosen(np.argsort(-found.scores, kind="stable"))
 
+    @classmethod
+    def _of_instances(cls, instances: Any) -> Self:
+        boxes, scores, labels = (_as_array(instances[name]) for name in _OF_INSTANCES)
+        masks = list(_as_array(instances["masks"])) if "masks" in instances else None
+        return cls(boxes, scores, labels, masks).chosen(np.argsort(-scores, kind="stable"))
+
     def __len__(self) -> int:
         return len(self.scores)
 
@@ -58,6 +78,20 @@ class Detections:
     def above(self, threshold: float) -> Self:
         """The detections with a score of `threshold` or more."""
         return self.chosen(np.flatnonzero(self.scores.astype(float) >= threshold))
+
+
+def _predicted_instances(result: Any) -> Any:
+    """Of a data sample of MMDetection 3, or of the dictionary that it is kept as."""
+    instances = result.get("pred_instances") if hasattr(result, "get") else None
+    if instances is None or not all(name in instances for name in _OF_INSTANCES):
+        return None
+    return instances if np.shape(instances["bboxes"])[1:] == (4,) else None
+
+
+def _as_array(values: Any) -> Any:
+    if not hasattr(values, "detach"):
+        return values
+    return (values.float() if values.is_floating_point() else values).detach().cpu().numpy()
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from odet.data.annotations import Annotations, ImageRecord, Instance, Record
 from odet.data.formats.coco import write_coco
 from odet.data.formats.voc import write_voc
 
+COCO_FILE = "annotations.json"
 Settings = dict[str, str]
 
 
@@ -216,7 +217,7 @@ def _segment(ids: np.ndarray, number: int, category: int) -> Record:
 
 
 def _as_coco(spec: SyntheticSpec, annotations: Annotations) -> Settings:
-    write_coco(annotations, file := spec.folder / "annotations.json")
+    write_coco(annotations, file := spec.folder / COCO_FILE)
     return spec.settings(annotations, file)
 
 
@@ -245,6 +246,46 @@ def write_arrays(spec: SyntheticSpec) -> Settings:
     ]
     (file := spec.folder / "annotations.pkl").write_bytes(pickle.dumps(infos))
     return spec.settings(annotations, file)
+
+
+def write_data_list(spec: SyntheticSpec) -> Settings:
+    """The format that MMEngine's `BaseDataset` reads."""
+    annotations = spec.draw()
+    listed = [
+        {
+            "img_path": image.name,
+            "img_id": number,
+            "width": image.width,
+            "height": image.height,
+            "instances": [
+                {
+                    "bbox": list(map(float, one.corners)),
+                    "bbox_label": spec.classes.index(one.class_name),
+                    "ignore_flag": 0,
+                }
+                for one in image.instances
+            ],
+        }
+        for number, image in enumerate(annotations.images)
+    ]
+    content = {"metainfo": {"classes": spec.classes}, "data_list": listed}
+    (file := spec.folder / "annotations.json").write_text(json.dumps(content), encoding="utf-8")
+    return spec.settings(annotations, file)
+
+
+def write_crowdhuman(spec: SyntheticSpec) -> Settings:
+    annotations, lines = spec.draw(), []
+    for image in annotations.images:
+        kinds = ("fbox", "vbox", "hbox")
+        boxes = [
+            {"tag": "person", "extra": {}, **{kind: list(map(int, one.box)) for kind in kinds}}
+            for one in image.instances
+        ]
+        lines.append(json.dumps({"ID": Path(image.name).stem, "gtboxes": boxes}) + "\n")
+    (file := spec.folder / "annotations.odgt").write_text("".join(lines), encoding="utf-8")
+    sizes = {Path(image.name).stem: (image.height, image.width) for image in annotations.images}
+    (size_file := spec.folder / "sizes.json").write_text(json.dumps(sizes), encoding="ascii")
+    return spec.settings(annotations, file) | {"extra_ann_file": str(size_file)}
 
 
 def write_v6(spec: SyntheticSpec) -> Settings:

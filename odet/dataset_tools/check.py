@@ -11,6 +11,7 @@ from odet.checks.data.report import DataReport, DecodingBudget, read_data_folder
 from odet.checks.requirements import absent_data, require_class_lists, require_sections
 from odet.checks.silencing import require_codes, silenced_text, split_silenced
 from odet.config.files import names_a_model
+from odet.config.keys import keys
 from odet.config.load import Loaded
 from odet.config.sections import Section
 from odet.config.splits import locations, missing_paths, sources, used_splits
@@ -100,7 +101,7 @@ def run_data_checks(data: DataReport, context: Context | None = None) -> list[Fi
 def _read_what_is_here(loaded: Loaded, name: str) -> tuple[DataReport, list[Finding]]:
     """Also returns a finding if a split that training needs is not on this machine."""
     root = Section.of(loaded.cfg)
-    require_sections(root, "data")
+    require_sections(root, keys().data[0])
     require_codes(root)
     needed = [split for split in used_splits(loaded.cfg) if sources(root, split)]
     splits: list[Role] = [*needed, "test"] if _has_own_test_split(root) else needed
@@ -108,7 +109,7 @@ def _read_what_is_here(loaded: Loaded, name: str) -> tuple[DataReport, list[Find
     require_class_lists(root, here)
     data = read_configured(root, name, here, every_image())
     if "test" in splits and "test" not in here:
-        data.untested.append("data.test: not on this machine")
+        data.untested.append(f"{keys().dataset('test')}: not on this machine")
     return data, absent_data(root, needed)
 
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import astuple, dataclass, fields, replace
 from difflib import get_close_matches
 from pathlib import Path
@@ -123,3 +123,15 @@ def counted(count: int, singular: str, plural: str = "") -> str:
 
 def path_remedy() -> str:
     return f"Put it there, or correct the path. A relative one starts at {Path.cwd()}."
+
+
+def require_metric(name: str, metrics: Collection[str], key: str) -> None:
+    if name not in metrics:
+        prefixed = [one for one in metrics if one.endswith(f"/{name}")]
+        otherwise = did_you_mean(name, metrics, f"It gives {', '.join(metrics)}.")
+        raise OdetError(
+            f"The evaluation gives no metric named {name!r}.",
+            code="unknown-metric",
+            where=key,
+            remedy=f"Write it with its prefix: {prefixed[0]!r}." if prefixed else otherwise,
+        )

@@ -1,6 +1,6 @@
 """Tell which files and functions of an `mmdet` package differ from MMDetection's releases.
 
-`releases.txt` has a digest of every file and function of every 2.x release on the package index.
+`releases.txt` has a digest of every file and function of each published 2.x and 3.x release.
 Code that is in any of them counts as stock, because many forks began between two releases.
 `python -m odet.diagnostics.releases FOLDER...` prints that table for unpacked releases.
 """

@@ -163,6 +163,9 @@ def _in_frame(frame: FrameType) -> str | None:
     samples = [value for value in names.values() if type(value) is dict and "img_info" in value]
     if samples:
         return _file(samples[-1].get("img_prefix"), samples[-1]["img_info"])
+    samples = [value for value in names.values() if type(value) is dict and "img_path" in value]
+    if samples and "sample_idx" in samples[-1]:  # As MMDetection 3 has them.
+        return samples[-1]["img_path"]
     if frame.f_code.co_name == "prepare_train_img":  # It reads annotations before it has a sample.
         return _file(getattr(names.get("self"), "img_prefix", None), names.get("img_info"))
     return None

@@ -18,10 +18,13 @@ from packaging.requirements import Requirement
 
 from odet.diagnostics.releases import enclosing_package, is_changed_file, is_changed_function
 
+BUNDLE = "odet_frameworks"
+"""The folder of odet's wheel that holds MMDetection, MMCV and MMEngine."""
+
 # By import name. Whatever these depend on counts as a library too.
 _KNOWN_LIBRARIES = frozenset(
     """
-    odet odet_mmcv mmcv mmdet mmcls mmseg mmrotate mmengine mmpretrain todd
+    odet odet_frameworks mmcv mmdet mmcls mmseg mmrotate mmengine mmpretrain todd
     torch torchvision torchaudio torchgen functorch triton apex deepspeed fairscale xformers
     numpy scipy pandas sklearn skimage matplotlib mpl_toolkits cv2 PIL yaml shapely numba einops
     timm transformers clip open_clip kornia albumentations imgaug imagecorruptions instaboostfast
@@ -43,7 +46,7 @@ _SITE_FOLDERS = tuple(
 )
 _LIBRARY_FOLDERS = (
     Path(__file__).parents[1].resolve(),
-    Path(__file__).parents[2].resolve() / "odet_mmcv",  # A submitted job has it beside odet.
+    Path(__file__).parents[2].resolve() / BUNDLE,  # A submitted job has it beside odet.
     Path(sysconfig.get_path("stdlib")).resolve(),
 )
 
@@ -54,7 +57,7 @@ def is_user_file(file: str) -> bool:
         return False
     if mmdet := enclosing_package(path, "mmdet"):
         return ".mim" not in path.relative_to(mmdet).parts and is_changed_file(path, mmdet)
-    if enclosing_package(path, "mmcv"):
+    if enclosing_package(path, "mmcv") or enclosing_package(path, "mmengine"):
         return False
     if package := _installed_package(path):
         return package not in _KNOWN_LIBRARIES and _normalised(package) not in _dependencies()

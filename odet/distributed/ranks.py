@@ -39,6 +39,13 @@ _host_group: Any = None
 """For what is not on the device. NCCL would copy it to the GPU, and wait for that to be idle."""
 
 
+def joined_ranks() -> tuple[int, int]:
+    """This process's rank and the number of ranks, as far as they have joined."""
+    if not distributed.is_initialized():
+        return 0, 1
+    return distributed.get_rank(), distributed.get_world_size()
+
+
 @contextmanager
 def ranks_joined(device: torch.device, dist_params: Mapping[str, Any]) -> Iterator[None]:
     """In a job of several ranks, hold their process group. No rank succeeds unless all do."""
@@ -161,7 +168,7 @@ def on_any_rank(flags: list[bool]) -> list[bool]:
     return [count > 0 for count in summed_over_ranks(list(map(int, flags)))]
 
 
-def summed_over_ranks(numbers: list[int]) -> list[int]:
+def summed_over_ranks(numbers: list[Any]) -> list[Any]:
     if not distributed.is_initialized():
         return numbers
     is_on_host = _host_group is not None or distributed.get_backend() == "gloo"

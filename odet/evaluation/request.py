@@ -26,8 +26,10 @@ class EvaluationRequest:
     format_only: bool = False
     pickle_file: Path | None = None
     show: bool = False
+    wait_time: float | None = None
     show_dir: Path | None = None
     show_score_thr: float = DEFAULT_THRESHOLD
+    tta: bool = False
     fuse_bn: bool = False
     exchange_folder: str | None = None
     """The shared folder through which ranks gather their results. None means collectives."""
@@ -36,6 +38,9 @@ class EvaluationRequest:
         if self.split not in SPLITS:
             remedy = f"Choose from {', '.join(SPLITS)}."
             raise UsageError(f"There is no split {self.split!r}.", where="split", remedy=remedy)
+        if self.wait_time is not None and not self.show:
+            message, remedy = "It is for the window of --show.", "Add --show, or leave it out."
+            raise UsageError(message, where="--wait-time", remedy=remedy)
 
     @property
     def wants_metrics(self) -> bool:

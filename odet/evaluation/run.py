@@ -12,24 +12,6 @@ from typing import Any
 
 import torch
 
-from odet.backends.mmdet2.datasets import build_evaluation_split, label_names
-from odet.backends.mmdet2.debug_flags import apply_flags
-from odet.backends.mmdet2.evaluation import evaluation_options
-from odet.backends.mmdet2.hooks import numeric_metrics
-from odet.backends.mmdet2.inference import (
-    batch_images,
-    build_trained_model,
-    inference_source,
-    predict,
-    show_result,
-    write_in_dataset_format,
-)
-from odet.backends.mmdet2.loader import build_loader
-from odet.backends.mmdet2.log import logging_to
-from odet.backends.mmdet2.model import OnDevice
-from odet.backends.mmdet2.patches.evaluation import keeping_class_metrics
-from odet.backends.mmdet2.speed.fast_pipeline import speed_up
-from odet.backends.mmdet2.tiled_inference import Image, images_of_rank, predict_files
 from odet.checks.pipeline.fast_loader import slow_pipelines
 from odet.checks.requirements import (
     check_same_labels,
@@ -38,16 +20,25 @@ from odet.checks.requirements import (
     require_sections,
 )
 from odet.config.extras import extras_of
+from odet.config.keys import keys
 from odet.config.sections import Section, plain
-from odet.config.splits import sources
+from odet.config.splits import locations, metrics, path_in, sources
+from odet.data.built_datasets import ListedImage, label_names
 from odet.data.detections import Detections
 from odet.diagnostics.findings import UsageError
 from odet.distributed.launchers import rank
+from odet.engine.debug_flags import apply_flags
+from odet.engine.hooks import keeping_class_metrics, numeric_metrics
+from odet.engine.inference import build_trained_model, inference_source, predict
+from odet.engine.log import logging_to
+from odet.engine.model import ModelWrapper
+from odet.engine.tiled_inference import places_of_rank, predict_files
 from odet.evaluation.classes import by_class, show_classes
 from odet.evaluation.request import Evaluation, EvaluationRequest
-from odet.framework import Config
+from odet.framework import Config, framework
 from odet.inference.model import LoadedModel
 from odet.inference.trained import TrainedModel
+from odet.project.generation import generation
 from odet.reporting.errors_page import write_errors_page
 from odet.reporting.run_files import class_ap_of
 from odet.reporting.terminal import metrics_text, progress_counter, say, show_finding
@@ -72,9 +63,12 @@ def run_test(
 ) -> Evaluation:
     root = Section.of(cfg)
     with real_session(cfg, options) as device:
-        require_sections(root, "model", f"data.{request.split}")
+        require_sections(root, "model", keys().dataset(request.split))
         _use_as_test_split(root, request.split)
+        if request.tta:
+            framework().switch_on_test_time_augmentation(root)
         apply_flags(root)
+        _require_names(root, trained, request)
         require_data(root, ["test"])
         if request.show_dir:
             make_writable_folder(request.show_dir)
@@ -90,28 +84,53 @@ def run_test(
             logging_to(folder and folder / f"{stem}.log", cfg.get("log_level", "INFO")),
         ):
             saved = trained.read(cfg)
-            dataset = build_evaluation_split(cfg, "test")
+            dataset = framework().build_evaluation_split(cfg, "test")
             require_images(dataset, "test")
             say(f"Testing {saved.name} on {len(dataset):,} images of {_dataset_name(root)}.")
             results = _results(cfg, saved, device, dataset, request)
             if rank() != 0:
                 return Evaluation()
-            _write_results(results, dataset, request)
-            if not request.wants_metrics:
+            _write_results(cfg, results, dataset, request)
+            if not _is_evaluated(root, request):
                 return Evaluation()
             done = _evaluate(results, dataset, cfg, request, saved.name, folder and folder / stem)
         page = done.page and options.run_folder("") / done.page.name  # A bucket has it only now.
         return replace(done, page=page)
 
 
+def _require_names(root: Section, trained: TrainedModel, request: EvaluationRequest) -> None:
+    """Those of the data, which an export leaves out, and of the files that a metric is to write."""
+    if isinstance(trained.config, dict) and not any(map(locations, sources(root, "test"))):
+        message, remedy = "The config in it names no data.", "Name a config first, then this file."
+        raise UsageError(message, where=trained.weights, remedy=remedy)
+    if generation() == 3 and request.format_only:
+        key = keys().result_files
+        if not (request.eval_options.get(key) or any(m.get(key) for m in metrics(root, "test"))):
+            message, remedy = "It needs a name for its files.", f"Add --eval-options {key}=NAME."
+            raise UsageError(message, where="--format-only", remedy=remedy)
+
+
+def _is_evaluated(root: Section, request: EvaluationRequest) -> bool:
+    """The script of MMDetection 3 evaluates the results that it saves or draws, too."""
+    has_evaluator = generation() == 3 and bool(metrics(root, "test"))
+    return request.wants_metrics or (has_evaluator and not request.format_only)
+
+
 def _use_as_test_split(root: Section, split: str) -> None:
     """Training images get the test pipeline, and lose the wrappers that repeat or mix them."""
+    named = keys()
     if split == "val":
-        root.ensure("data").set("test", plain(root.get("data")["val"]))
+        for key in (named.dataset, named.metrics):
+            root.set(key("test"), plain(root.get(key("val"))))
     elif split == "train":
-        pipeline = inference_source(root).get("pipeline")
-        parts = [plain({**one.values, "pipeline": pipeline}) for one in sources(root, split)]
-        root.ensure("data").set("test", parts if len(parts) > 1 else parts[0])
+        as_tested = {"pipeline": inference_source(root).get("pipeline"), "test_mode": True}
+        parts = [plain({**one.values, **as_tested}) for one in sources(root, split)]
+        joined = {"type": "ConcatDataset", "datasets": parts} if generation() == 3 else parts
+        root.set(named.dataset("test"), joined if len(parts) > 1 else parts[0])
+        for metric in (one for one in metrics(root, "test") if one.get("ann_file")):
+            metric.set(
+                "ann_file", None if parts[1:] else str(path_in(Section(parts[0]), "ann_file"))
+            )
 
 
 def _dataset_name(root: Section) -> str:
@@ -134,26 +153,28 @@ def _results(
     else:
         model = build_trained_model(cfg, saved, device, fuse_bn=request.fuse_bn)
         run = partial(_predict, model, cfg)
-    model.module.CLASSES = saved.meta.get("CLASSES") or label_names(dataset)
+    model.module.CLASSES = saved.classes or label_names(dataset)
     for finding in check_same_labels(model.module.CLASSES, saved.name, dataset, "test"):
         show_finding(finding)
     return run(dataset, _drawer(model, dataset, request), request)
 
 
 def _predict(
-    model: OnDevice, cfg: Config, dataset: Any, show: Show | None, request: EvaluationRequest
+    model: ModelWrapper, cfg: Config, dataset: Any, show: Show | None, request: EvaluationRequest
 ) -> list[Any]:
     for finding in slow_pipelines(Section.of(cfg), [("test", dataset)]):
         show_finding(finding)
     if extras_of(Section.of(cfg)).fast_loader:
-        speed_up(dataset, model.output_device)
-    loader = build_loader(cfg, "test", dataset)
+        framework().speed_up(dataset, model.output_device)
+    loader = framework().build_loader(cfg, "test", dataset)
     with progress_counter("test", len(loader)) as advance:
 
         def after_batch(batch: dict[str, Any], results: list[Any]) -> None:
             advance()
             if show:
-                for (image, name), result in zip(batch_images(batch), results, strict=True):
+                for (image, name), result in zip(
+                    framework().batch_images(batch), results, strict=True
+                ):
                     show(image, name, result)
 
         return predict(model, loader, after_batch, request.exchange_folder)
@@ -162,29 +183,30 @@ def _predict(
 def _predict_in_tiles(
     model: LoadedModel, dataset: Any, show: Show | None, request: EvaluationRequest
 ) -> list[Any]:
-    with progress_counter("test", len(images_of_rank(dataset))) as advance:
+    with progress_counter("test", len(places_of_rank(dataset))) as advance:
 
         def detect(file: Path) -> Detections:
             return next(model.run([file]))[1]
 
-        def after_image(image: Image, result: Any) -> None:
+        def after_image(image: ListedImage, result: Any) -> None:
             advance()
             if show:
-                show(str(image[0]), image[1], result)
+                show(image.file, image.name, result)
 
         classes = len(model.class_names)
         return predict_files(detect, dataset, classes, after_image, request.exchange_folder)
 
 
-def _drawer(model: OnDevice, dataset: Any, request: EvaluationRequest) -> Show | None:
+def _drawer(model: ModelWrapper, dataset: Any, request: EvaluationRequest) -> Show | None:
     def show(image: str, name: str, result: Any) -> None:
-        show_result(
+        framework().show_result(
             model,
             dataset,
             image,
             result,
             threshold=request.show_score_thr,
             in_window=request.show,
+            seconds=request.wait_time,
             out=request.show_dir and _drawn_file(request.show_dir, image, Path(name)),
         )
 
@@ -200,16 +222,20 @@ def _drawn_file(folder: Path, image: str, name: Path) -> Path:
     return file
 
 
-def _write_results(results: list[Any], dataset: Any, request: EvaluationRequest) -> None:
+def _write_results(
+    cfg: Config, results: list[Any], dataset: Any, request: EvaluationRequest
+) -> None:
     if request.pickle_file is not None:
         request.pickle_file.write_bytes(pickle.dumps(results))
         say(f"Wrote {request.pickle_file}.")
     if request.show_dir is not None:
         say(f"Drew {len(results)} images in {request.show_dir}.")
     if request.format_only:
-        write_in_dataset_format(dataset, results, request.eval_options)
-        if not request.eval_options:
-            say("To keep the files, name them: --eval-options jsonfile_prefix=NAME", "yellow")
+        framework().write_in_dataset_format(cfg, dataset, results, request.eval_options)
+        if generation() == 2 and not request.eval_options:
+            say(
+                f"To keep the files, name them: --eval-options {keys().result_files}=NAME", "yellow"
+            )
 
 
 def _evaluate(
@@ -221,13 +247,11 @@ def _evaluate(
     stem: Path | None,
 ) -> Evaluation:
     """`stem` is the path of the files to write, without their suffixes."""
-    arguments = {**evaluation_options(cfg.get("evaluation") or {}), **request.eval_options}
-    if request.metrics:
-        arguments["metric"] = request.metrics
-    # It gets no logger, so that MMDetection prints its tables, which the user wants to see.
     with keeping_class_metrics() as class_metrics:
-        metrics = dataset.evaluate(results, **arguments)
-    done = Evaluation(numeric_metrics(metrics))
+        values = framework().evaluate_test_split(
+            cfg, dataset, results, request.metrics or (), request.eval_options
+        )
+    done = Evaluation(numeric_metrics(values))
     if analysis := _analysis(dataset, results):
         class_ap = class_ap_of(analysis, class_metrics)
         done = replace(done, classes=by_class(analysis, class_ap))
@@ -245,7 +269,7 @@ def _evaluate(
         content = {
             "version": FORMAT_VERSION,
             "config": cfg.filename,
-            "metric": {**metrics, **finite},
+            "metric": {**values, **finite},
         }
         write_json(stem.with_suffix(".json"), content)
     return done

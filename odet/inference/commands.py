@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from odet.config.sections import Section
-from odet.config.splits import sources
+from odet.config.splits import image_setting, metrics, path_in, sources
 from odet.diagnostics.findings import UsageError
 from odet.framework import Config
 from odet.inference.requests import (
@@ -31,8 +31,7 @@ from odet.storage.odps import on_bucket
 
 EXPORT_FOLDER, PREDICT_FOLDER = "export", "predict"
 
-# The recipe settings that say where the data is, and the dataset keys that they compile to.
-_DATA_PATH_KEYS = {"dataset_dir": "ann_file", "image_dir": "img_prefix"}
+_DATA_PATH_SETTINGS = ("dataset_dir", "image_dir")
 # Recipe settings that are also keys of a compiled config.
 _ALSO_CONFIG_KEYS = ("model", "optimizer", "seed", "ignore_findings")
 
@@ -83,11 +82,18 @@ def config_of(trained: TrainedModel, options: Options) -> Iterator[Config]:
                 show_finding(finding)
         root = Section.of(loaded.cfg)
         for split in ("train", "val", "test"):
-            for source in sources(root, split):
-                for key, path in data_paths.items():
-                    source.set(key, path)
+            _move_data(root, split, data_paths)
             trained.locate_data(root, split)
         yield loaded.cfg
+
+
+def _move_data(root: Section, split: str, paths: Mapping[str, Any]) -> None:
+    for source in sources(root, split):
+        for setting, path in paths.items():
+            source.set("ann_file" if setting == "dataset_dir" else image_setting(source), path)
+    for metric in metrics(root, split) if "dataset_dir" in paths else ():
+        if metric.get("ann_file"):  # In MMDetection 3, a metric may name the file a second time.
+            metric.set("ann_file", str(path_in(sources(root, split)[0], "ann_file")))
 
 
 def _overrides_for_saved_config(
@@ -95,12 +101,12 @@ def _overrides_for_saved_config(
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """A run folder has a compiled config, so of a recipe's settings only the data paths apply.
 
-    Returns the overrides of config keys, and those paths by their keys in a dataset.
+    Returns the overrides of config keys, and those paths by their settings.
     """
     kept, data_paths = {}, {}
     for key, value in overrides.items():
-        if dataset_key := _DATA_PATH_KEYS.get(key.removeprefix("data.")):
-            data_paths[dataset_key] = value
+        if (setting := key.removeprefix("data.")) in _DATA_PATH_SETTINGS:
+            data_paths[setting] = value
         elif key in setting_categories() and key not in _ALSO_CONFIG_KEYS:
             raise UsageError(
                 "This is a recipe's setting, but a run folder holds a compiled config.",

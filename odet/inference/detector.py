@@ -50,8 +50,8 @@ class Detector:
             trained = TrainedModel.find(source, weights, trust=trust_checkpoint)
             with config_of(trained, options) as cfg:
                 # Only now is it known whose MMDetection these are to import.
-                from odet.backends.mmdet2.debug_flags import cpu
                 from odet.distributed.devices import choose_device
+                from odet.engine.debug_flags import cpu
                 from odet.inference.model import LoadedModel
                 from odet.runtime.session import process_settings
 

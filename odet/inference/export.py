@@ -14,29 +14,22 @@ from typing import Any
 import cv2
 import torch
 
-from odet.backends.mmdet2.datasets import build_evaluation_split, image_file
-from odet.backends.mmdet2.debug_flags import cpu
-from odet.backends.mmdet2.inference import (
-    Predictor,
-    build_trained_model,
-    class_names,
-    inference_source,
-)
-from odet.backends.mmdet2.log import logging_to
-from odet.backends.mmdet2.model import OnDevice
-from odet.backends.mmdet2.onnx.graph import Graph
-from odet.backends.mmdet2.onnx.preprocessing import Preprocessing
-from odet.backends.mmdet2.patches.norms import norms_restored
 from odet.config.dump import config_text
 from odet.config.extras import SECTION, ExportFormat, extras_of, set_extra
+from odet.config.keys import keys
 from odet.config.load import copy_config
 from odet.config.sections import Section
 from odet.config.splits import missing_paths, sources
-from odet.data.built_datasets import built_sources
+from odet.data.built_datasets import listed_images
 from odet.data.synthetic import draw_synthetic_images
 from odet.diagnostics.findings import Finding, OdetError
 from odet.diagnostics.packages import install_remedy
-from odet.framework import Config
+from odet.engine.debug_flags import cpu
+from odet.engine.inference import Predictor, build_trained_model, class_names, inference_source
+from odet.engine.log import logging_to
+from odet.engine.model import ModelWrapper
+from odet.engine.norms import norms_restored
+from odet.framework import Config, framework
 from odet.inference.onnx_parity import check_parity
 from odet.inference.requests import DEFAULT_THRESHOLD, ExportRequest
 from odet.inference.trained import TrainedModel
@@ -50,6 +43,10 @@ from odet.storage.mount import folder_for_writing
 FORMAT_VERSION = 1
 FILES: dict[ExportFormat, str] = {"onnx": "model.onnx", "weights": "weights.pth"}
 
+_MODEL_SETTINGS = (
+    *("custom_imports", "default_scope", "model"),
+    *("data_preprocessor", "test_cfg", "tta_model"),
+)
 _IMAGES_CHECKED = 3
 _UNCHECKED = Finding(
     "unchecked-export",
@@ -116,28 +113,28 @@ def require_exportable(root: Section, detector: Any) -> None:
         _onnx_form(root, detector)
 
 
-def _onnx_form(
-    root: Section, detector: Any, batch_size: int | None = None
-) -> tuple[Preprocessing, Graph]:
+def _onnx_form(root: Section, detector: Any, batch_size: int | None = None) -> tuple[Any, Any]:
+    from odet.engine.onnx.graph import Graph  # It registers an operator with torch.
+
     for package in ("onnx", "onnxruntime", "onnxscript"):
         if missing := install_remedy(package):
             message = f"Exporting to ONNX needs the package {package}."
             raise OdetError(message, code="missing-module", where="export", remedy=missing[1])
-    return Preprocessing.of(inference_source(root)), Graph(detector, batch_size)
+    decoder = framework().onnx_decoder(root, detector)
+    return framework().describe_preprocessing(root, detector), Graph(detector, decoder, batch_size)
 
 
 def _write_weights(
-    root: Section, model: OnDevice, labels: list[str], threshold: float | None, file: Path
+    root: Section, model: ModelWrapper, labels: list[str], threshold: float | None, file: Path
 ) -> dict[str, Any]:
     meta = {
-        "CLASSES": tuple(labels),
-        "config": config_text(_inference_config(root)),
+        **framework().meta_of_weights(labels, config_text(_inference_config(root))),
         "odet_export": {"version": FORMAT_VERSION, "threshold": threshold},
     }
     # The model's state, because the checkpoint may also hold EMA copies or a teacher's weights.
     write_checkpoint({"meta": meta, "state_dict": model.module.state_dict()}, file)
     try:
-        return {"preprocessing": asdict(Preprocessing.of(inference_source(root)))}
+        return {"preprocessing": asdict(framework().describe_preprocessing(root, model.module))}
     except OdetError:  # Weights are of use even if the pipeline cannot be described.
         return {"preprocessing": None}
 
@@ -146,14 +143,13 @@ def _inference_config(root: Section) -> dict[str, Any]:
     """What it takes to predict with the weights alone, without the paths of the user's data."""
     source = inference_source(root)
     test = {name: value for name, value in source.values.items() if name in ("type", "pipeline")}
-    kept = {
-        name: root.get(name) for name in ("custom_imports", "model", "test_cfg") if root.get(name)
-    }
-    return kept | {"data": {"test": test}}
+    kept = Section({name: root.get(name) for name in _MODEL_SETTINGS if root.get(name)})
+    kept.set(keys().dataset("test"), test)
+    return dict(kept.values)
 
 
 def _write_onnx(
-    cfg: Config, model: OnDevice, file: Path, images: Sequence[Path], batch_size: int | None
+    cfg: Config, model: ModelWrapper, file: Path, images: Sequence[Path], batch_size: int | None
 ) -> dict[str, Any]:
     root, scratch = Section.of(cfg), file.parent
     preprocessing, graph = _onnx_form(root, model.module, batch_size)
@@ -176,8 +172,8 @@ def _default_images(cfg: Config, scratch: Path) -> list[Path]:
     """The first validation images, or synthetic ones if those are not on this machine."""
     root = Section.of(cfg)
     if sources(root, "val") and not missing_paths(root, "val"):
-        source = next(built_sources(build_evaluation_split(cfg, "val")))
-        files = (image_file(source, info) for info in source.data_infos)
+        images = listed_images(framework().build_evaluation_split(cfg, "val"))
+        files = (Path(image.file) for image in images)
         if found := list(islice(filter(Path.is_file, files), _IMAGES_CHECKED)):
             return found
     folder = scratch / "synthetic"

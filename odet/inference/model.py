@@ -4,7 +4,10 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
-from odet.backends.mmdet2.inference import (
+from odet.config.extras import extras_of
+from odet.config.sections import Section
+from odet.data.detections import Detections
+from odet.engine.inference import (
     ImageSource,
     OnFailure,
     Predictor,
@@ -13,10 +16,7 @@ from odet.backends.mmdet2.inference import (
     class_names,
     raise_failure,
 )
-from odet.backends.mmdet2.tiled_inference import detect_in_tiles
-from odet.config.extras import extras_of
-from odet.config.sections import Section
-from odet.data.detections import Detections
+from odet.engine.tiled_inference import detect_in_tiles
 from odet.framework import Config
 from odet.inference.requests import DetectionSettings
 from odet.storage.checkpoints import Checkpoint

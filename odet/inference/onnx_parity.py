@@ -10,12 +10,12 @@ import cv2
 import numpy as np
 import torch
 
-from odet.backends.mmdet2.inference import Predictor
-from odet.backends.mmdet2.onnx import failures_as_not_exportable, not_exportable
-from odet.backends.mmdet2.onnx.graph import INPUTS, paste_mask
-from odet.backends.mmdet2.onnx.preprocessing import Preprocessing
 from odet.data.detections import Detections
 from odet.diagnostics.findings import OdetError
+from odet.engine.inference import Predictor
+from odet.engine.onnx import INPUTS, failures_as_not_exportable, not_exportable
+from odet.engine.onnx.preprocessing import Preprocessing
+from odet.framework import framework
 
 TOLERANCE = 1e-3
 """How far a score may differ; a corner, as a share of the image's longer side; and a mask, as a
@@ -146,5 +146,6 @@ def _masks_match(expected: Detections, row: int, actual: Detections, actual_row:
     if expected.masks is None or actual.masks is None:
         return expected.masks is actual.masks
     wanted = expected.masks[row]
-    pasted, region = paste_mask(actual.masks[actual_row], actual.boxes[actual_row], wanted.shape)
+    mask, box = actual.masks[actual_row], actual.boxes[actual_row]
+    pasted, region = framework().paste_mask(mask, box, wanted.shape)
     return (pasted != wanted[region]).sum() <= max(TOLERANCE * pasted.size, 2)

@@ -9,13 +9,13 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from odet.backends.mmdet2.debug_flags import apply_flags
-from odet.backends.mmdet2.log import logging_to
 from odet.checks.crashes import diagnose
 from odet.config.sections import Section
 from odet.data.formats.coco_predictions import Ids, PredictionWriter, writing_predictions
 from odet.data.names import fold
 from odet.diagnostics.findings import Finding, OdetError, UsageError, counted, some_of
+from odet.engine.debug_flags import apply_flags
+from odet.engine.log import logging_to
 from odet.framework import Config
 from odet.inference.model import LoadedModel
 from odet.inference.requests import (

@@ -6,11 +6,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from odet.config import splits
-from odet.config.files import ZOO_PREFIX, find_config_file, is_recipe_file, short_name
+from odet.config.files import (
+    find_config_file,
+    has_prefix,
+    is_in_zoo,
+    is_recipe_file,
+    short_name,
+)
 from odet.config.sections import Section
-from odet.diagnostics.findings import OdetError, UsageError, path_remedy, some_of
-from odet.framework import Config, setup
-from odet.runtime.loading import ConfigSource, config_name, enter_project_of
+from odet.diagnostics.findings import OdetError, UsageError, some_of
+from odet.framework import Config
+from odet.inference.stored_config import stored_settings
+from odet.runtime.loading import ConfigSource, config_name
 from odet.storage.downloads import HUB_PREFIX, published_weights
 from odet.storage.odps import on_bucket
 from odet.storage.result_file import best_checkpoint, find_checkpoint, read_result
@@ -49,7 +56,7 @@ class TrainedModel:
         if isinstance(source, str | os.PathLike):
             if names_weights(name := os.fspath(source)):
                 return cls._of_weights_alone(name, weights, trust)
-            if short_name(_config_file(name)).startswith(ZOO_PREFIX) and not weights:
+            if is_in_zoo(short_name(_config_file(name))) and not weights:
                 return cls(source, published_weights(source))
         if not weights:
             raise UsageError(
@@ -66,7 +73,7 @@ class TrainedModel:
             message = f"This names the weights already, and {weights} is given too."
             raise UsageError(message, where=name, remedy="Name one checkpoint, or a config first.")
         if name.startswith(HUB_PREFIX) and not name.endswith((".pth", ".pt")):
-            from odet.backends.hub_detr import ZOO_DETR, HubDetr
+            from odet.engine.hub_detr import ZOO_DETR, HubDetr
 
             model = HubDetr.of(name)
             own_name = model.name.repository.partition("/")[2]
@@ -75,7 +82,7 @@ class TrainedModel:
             file = name
         elif _is_of_run_around(Path(file := find_checkpoint(name)).expanduser()):
             return cls.find(Path(file).parent, Path(file).name)
-        config, threshold = _stored_settings(file, trust)
+        config, threshold = stored_settings(file, trust)
         return cls(config, file, own_name=Path(name).stem, exported_threshold=threshold)
 
     @property
@@ -85,8 +92,8 @@ class TrainedModel:
 
     def read(self, cfg: Config) -> "Checkpoint":
         """The checkpoint, in the form that the config's model takes."""
-        from odet.backends.hub_detr import in_zoo_form
-        from odet.backends.mmdet2.inference import inference_classes
+        from odet.engine.hub_detr import in_zoo_form
+        from odet.engine.inference import inference_classes
         from odet.storage.checkpoints import Checkpoint
 
         saved = Checkpoint.read(self.weights)
@@ -106,6 +113,10 @@ class TrainedModel:
         if start and missing and all((start / path).exists() for path in missing):
             for source in splits.sources(root, split):
                 source.set("data_root", str(start / source.get("data_root", "")))
+            for metric in splits.metrics(root, split) if split != "train" else ():
+                for name, file in splits.locations(metric).items():
+                    if isinstance(file, str) and (start / file).exists():
+                        metric.set(name, str(start / file))
 
     @property
     def _working_dir(self) -> Path | None:
@@ -127,7 +138,7 @@ def names_weights(name: str) -> bool:
 
 
 def _config_file(name: str) -> Path:
-    if Path(name).suffix == ".py" or is_recipe_file(name) or name.startswith(ZOO_PREFIX):
+    if Path(name).suffix == ".py" or is_recipe_file(name) or has_prefix(name):
         return find_config_file(name)
     message = "This is not a run folder, a checkpoint, or a .py or .yaml file."
     raise UsageError(message, where=name, remedy="Name the model first, and then the rest.")
@@ -138,32 +149,6 @@ def _is_of_run_around(file: Path) -> bool:
     result = read_result(file.parent)
     listed = {Path(model["weights"]).name for model in result.get("models", {}).values()}
     return file.resolve().name in listed and (file.parent / (result.get("config") or "")).is_file()
-
-
-def _stored_settings(file: str, trust: bool) -> tuple[dict[str, Any], float | None]:
-    """The config inside a checkpoint, which is parsed and never run, and an export's threshold."""
-    if "://" not in file and not Path(file).expanduser().is_file():
-        message = "There is no such checkpoint file."
-        raise OdetError(message, code="missing-checkpoint", where=file, remedy=path_remedy())
-    enter_project_of(file)
-    setup()
-    from odet.backends.mmdet2.patches.checkpoints import loading_policy
-    from odet.config.dump import literal_config
-    from odet.storage.checkpoints import Checkpoint
-
-    with loading_policy(trust=trust):
-        meta = Checkpoint.read(file).meta
-    if not isinstance((config := literal_config(str(meta.get("config")))).get("model"), dict):
-        message = "This checkpoint holds no config, so it does not say which model it is for."
-        raise UsageError(message, where=file, remedy="Name its config first, and then this file.")
-    if config.get("custom_imports") and not trust:
-        raise OdetError(
-            f"The config in it imports modules, which runs their code: {config['custom_imports']}.",
-            code="untrusted-checkpoint",
-            where=file,
-            remedy="If you trust where the file came from, pass --trust-checkpoint.",
-        )
-    return config, meta.get("odet_export", {}).get("threshold")
 
 
 def _saved_config(folder: Path, result: dict[str, Any]) -> Path:

@@ -10,10 +10,14 @@ from odet.diagnostics.findings import OdetError, some_of
 from odet.diagnostics.user_code import is_installed
 from odet.project.search_path import AddedFolder, folders_added_by
 
-FRAMEWORKS = ("mmcv", "mmdet")
+FRAMEWORKS = ("mmengine", "mmcv", "mmdet")
 
 # A folder that has one of these, and is no package, holds files to copy over a checkout.
-_SUBPACKAGES = {"mmcv": ("runner", "cnn", "ops"), "mmdet": ("apis", "core", "datasets", "models")}
+_SUBPACKAGES = {
+    "mmengine": ("runner", "hooks", "model"),
+    "mmcv": ("runner", "cnn", "ops"),
+    "mmdet": ("apis", "core", "datasets", "models"),
+}
 _SCRIPT_PATTERNS = ("train*.py", "tools/train*.py", "tools/*/train.py")
 
 _more_folders: list[Path] = []
@@ -78,7 +82,7 @@ def _training_scripts(folder: Path) -> Iterator[Path]:
 
 
 def own_copy(name: str) -> Path | None:
-    """The project's own `mmdet` or `mmcv`, if it has one."""
+    """The project's own `mmdet`, `mmcv` or `mmengine`, if it has one."""
     for package in (folder / name for folder in project_folders()):
         if (package / "__init__.py").is_file():
             return package

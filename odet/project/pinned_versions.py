@@ -15,7 +15,7 @@ from odet.project.sources import source_of
 _PIN = re.compile(r"(?<![\w-])([A-Za-z][\w-]*) ?== ?(\d+(?:\.\d+)+)")
 _DOCUMENT = re.compile(r"(readme|install|requirements).*\.(md|rst|txt)", re.IGNORECASE)
 # odet runs old code on its own versions of these.
-_STACK = {"torch", "torchvision", "numpy", "mmcv", "mmdet"}
+_STACK = {"torch", "torchvision", "numpy", "mmcv", "mmdet", "mmengine"}
 
 
 def advice_on_versions(error: BaseException) -> str:

@@ -184,11 +184,12 @@ def _files_of_module(starts: list[Path], name: str) -> list[Path]:
 
 def script_for_mmdetection_3() -> Path | None:
     """A training script of the project's that uses the runner of MMDetection 3."""
-    for script in project_scripts():
-        names = (name for _, name, _ in source_of(script).imports(certain=True))
-        if any(name.startswith("mmengine.runner") for name in names):
-            return script
-    return None
+    return next(filter(uses_mmengines_runner, project_scripts()), None)
+
+
+def uses_mmengines_runner(script: Path) -> bool:
+    names = (name for _, name, _ in source_of(script).imports(certain=True))
+    return any(name.startswith("mmengine.runner") for name in names)
 
 
 def extension_declared_in(name: str) -> Path | None:

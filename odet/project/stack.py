@@ -8,18 +8,18 @@ from typing import Any
 
 from odet.diagnostics.findings import Finding, some_of
 from odet.diagnostics.releases import changed_files
-from odet.project.layout import FRAMEWORKS
+from odet.project.generation import PACKAGES, generation
 
 Stack = dict[str, dict[str, Any]]
 """The `version` and `path` of each framework. A fork also has `changed_files` and `digest`."""
 
-_TITLES = {"mmdet": "MMDetection", "mmcv": "MMCV"}
+_TITLES = {"mmdet": "MMDetection", "mmcv": "MMCV", "mmengine": "MMEngine"}
 
 
 def running_stack() -> Stack:
     """It lacks a framework that has not been imported."""
     stack: Stack = {}
-    for name in reversed(FRAMEWORKS):
+    for name in PACKAGES[generation()]:
         if file := getattr(module := sys.modules.get(name), "__file__", None):
             package = Path(file).resolve().parent
             stack[name] = {"version": getattr(module, "__version__", None), "path": str(package)}

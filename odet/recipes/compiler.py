@@ -5,12 +5,14 @@ from dataclasses import fields, replace
 from typing import Any
 
 from odet.config.components import component_class, parameter_names
+from odet.config.keys import keys
 from odet.config.load import apply_overrides, misspelt_overrides
 from odet.config.origins import RecipeOrigins
 from odet.config.sections import Section, lookup
 from odet.config.splits import sources
 from odet.diagnostics.findings import UsageError
-from odet.recipes import augmentation, data, model, optimizer, running, timing
+from odet.project.generation import generation
+from odet.recipes import augmentation, data, evaluation, model, optimizer, running, schedule, timing
 from odet.recipes.reading import bad_recipe
 from odet.recipes.recipe import Recipe
 
@@ -19,6 +21,8 @@ Step = Callable[[Section, Recipe], None]
 # The steps in order, each with the settings that it reads. A step runs if any of those is set.
 # A finding about a key that the step changed is placed at the first one that is set.
 _STEPS: dict[Step, tuple[str, ...]] = {
+    running.refuse_other_generations_settings: running.ONLY_IN_2,
+    optimizer.require_one_optimizer: optimizer.FOR_ONE_OPTIMIZER,
     # These two add wrappers, which would move the keys that later steps have set.
     augmentation.mix_mosaics: ("mosaic",),
     augmentation.add_repeater: ("tile_size",),
@@ -42,19 +46,20 @@ _STEPS: dict[Step, tuple[str, ...]] = {
     running.set_evaluation_batch_size: ("val_batch_size",),
     running.set_workers: ("dataloader_num_workers",),
     running.pin_memory: ("dataloader_pin_memory",),
+    optimizer.free_learning_rate: ("lr", "optimizer", "auto_scale_lr"),
     optimizer.choose_optimizer: ("optimizer",),
     optimizer.set_learning_rate: ("lr",),
     optimizer.set_auto_scaling: ("auto_scale_lr",),
     optimizer.accumulate_gradients: ("gradient_accumulation_steps",),
     optimizer.clip_gradients: ("max_grad_norm",),
     optimizer.average_weights: ("ema_decay",),
-    optimizer.choose_schedule: ("lr_scheduler_type",),
-    optimizer.shorten_warmup: ("dataset_dir", "step_num"),
-    optimizer.set_warmup: ("warmup_steps", "warmup_ratio"),
-    running.choose_metric: ("metric", "dataset_dir"),
-    running.schedule_evaluation: ("eval_steps", "eval_interval", "eval_strategy"),
-    running.keep_checkpoints: ("model_checkpoint",),
-    running.stop_early: ("early_stopping",),
+    schedule.choose_schedule: ("lr_scheduler_type",),
+    schedule.shorten_warmup: ("dataset_dir", "step_num"),
+    schedule.set_warmup: ("warmup_steps", "warmup_ratio"),
+    evaluation.choose_metric: ("metric", "dataset_dir"),
+    evaluation.schedule_evaluation: ("eval_steps", "eval_interval", "eval_strategy"),
+    evaluation.keep_checkpoints: ("model_checkpoint",),
+    evaluation.stop_early: ("early_stopping",),
     running.set_log_interval: ("print_steps",),
     running.use_tensorboard: ("tensorboard",),
     running.log_short_epochs: ("dataset_dir",),
@@ -69,11 +74,11 @@ def compile_recipe(root: Section, recipe: Recipe) -> RecipeOrigins:
     """Change the config, and say which setting changed each key."""
     places: dict[str, str] = {}
     for step, names in _STEPS.items():
-        if given := [name for name in names if getattr(recipe.settings, name) is not None]:
+        if given := recipe.first_given(names):
             step(recorded := Section(root.values), recipe)
             for change in recorded.changes:
                 places.pop(change.key, None)
-                places[change.key] = recipe.where(given[0])
+                places[change.key] = recipe.where(given)
     for key, value in (recipe.settings.overrides or {}).items():
         place = f"{recipe.gathered.items['overrides'].entries[key].where}: overrides"
         own_key = key_in_dataset(root, key)
@@ -87,12 +92,15 @@ def key_in_dataset(root: Section, key: str) -> str:
 
     A recipe's author names a split, and need not know that the model repeats or mixes its images.
     """
-    match key.split("."):
-        case ["data", "train" | "val" | "test" as split, name] if name not in _OF_ANY_WRAPPER:
-            outer, inner = root.child("data").child(split), sources(root, split)
-            wrapper = component_class(outer.values, "dataset")
-            if len(inner) == 1 and wrapper and name not in parameter_names(wrapper):
-                return inner[0].key_of(name)
+    if (split := keys().split_of(key)) is None:
+        return key
+    outer, inner = root.child(keys().dataset(split)), sources(root, split)
+    name, *below = (rest := key.removeprefix(outer.key).removeprefix(".")).split(".")
+    # MMDetection 3 groups a dataset's settings, as in `filter_cfg.filter_empty_gt`.
+    is_a_setting = name and name not in _OF_ANY_WRAPPER and (generation() == 3 or not below)
+    wrapper = component_class(outer.values, "dataset")
+    if is_a_setting and len(inner) == 1 and wrapper and name not in parameter_names(wrapper):
+        return inner[0].key_of(rest)
     return key
 
 

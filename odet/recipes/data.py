@@ -6,6 +6,7 @@ from typing import Any
 from odet.config import splits
 from odet.config.classes import set_class_count
 from odet.config.components import has_role
+from odet.config.keys import keys
 from odet.config.sections import Section, plain
 from odet.config.splits import longest_side, scale_sizes
 from odet.data.annotations import ImageRecord
@@ -13,6 +14,7 @@ from odet.data.names import normalise_name
 from odet.data.selection import all_classes, listing, named_split, read_split, splits_in
 from odet.data.splits import Split
 from odet.diagnostics.findings import OdetError, did_you_mean, some_of
+from odet.project.generation import generation
 from odet.recipes.recipe import Recipe, listed
 
 DATASET = "odet.FolderDataset"
@@ -20,7 +22,11 @@ ROLES = ("train", "val", "test")
 
 _VAL_SHARE = 0.2
 _FOLDER_SETTINGS = ("image_dir", "train_split", "val_split", "test_split", "val_share")
-_KEPT_DATASET_KEYS = ("pipeline", "filter_empty_gt", "samples_per_gpu", "test_mode")
+_KEPT_DATASET_KEYS = (
+    *("pipeline", "filter_empty_gt", "samples_per_gpu", "test_mode"),
+    *("filter_cfg", "return_classes"),
+)
+_BATCH_PADDING = "BatchFixedSizePad"
 
 Part = dict[str, Any]
 """A dataset's `folder_split`."""
@@ -38,7 +44,7 @@ def use_data(root: Section, recipe: Recipe) -> None:
             raise recipe.fault(name, "It needs a folder, and none is named.", "Set dataset_dir.")
     if classes:
         for source in (source for role in ROLES for source in splits.sources(root, role)):
-            source.set("classes", tuple(classes))
+            source.set(keys().classes, tuple(classes))
         set_class_count(root, len(classes))
 
 
@@ -55,8 +61,10 @@ def _use_folder(root: Section, recipe: Recipe, folder: str, classes: list[str]) 
     elif not classes:
         message = "The data is not on this machine, so the model keeps its own number of classes."
         recipe.note("dataset_dir", message, "To compile it alike everywhere, list `classes`.")
+    if generation() == 3:
+        _add_evaluation_loops(root)
     for role in ROLES:
-        place = {"ann_file": folder, "img_prefix": images, "folder_split": parts[role]}
+        place = {"ann_file": folder, keys().image_folders[0]: images, "folder_split": parts[role]}
         _replace_sources(root, role, {key: value for key, value in place.items() if value})
     for name in ("data_root", "dataset_type"):
         root.drop(name)
@@ -73,7 +81,10 @@ def _use_folder(root: Section, recipe: Recipe, folder: str, classes: list[str]) 
 def _require_boxes_and_masks_alone(root: Section, recipe: Recipe) -> None:
     sources = splits.sources(root, "train")
     if not (sources and splits.sources(root, "val")):
-        lack = "has no data.train or data.val, whose pipelines a recipe needs"
+        lack = f"has no {keys().dataset('train')} or {keys().dataset('val')}, "
+        lack += "whose pipelines a recipe needs"
+    elif root.get("train_dataloader.sampler.source_ratio") and generation() == 3:
+        lack = "draws each batch from several datasets, and a folder is one"
     elif any(has_role(source.values, "panoptic dataset") for source in sources):
         lack = "learns from panoptic maps, which a folder of boxes and masks lacks"
     elif any(source.get("proposal_file") for source in sources):
@@ -133,11 +144,18 @@ def _choose_classes(recipe: Recipe, used: list[Split], wanted: list[str]) -> lis
     return wanted or known
 
 
+def _add_evaluation_loops(root: Section) -> None:
+    """MMEngine wants a loop and a loader for each split. Testing is then as validating is."""
+    root.set("val_cfg", root.get("val_cfg", {"type": "ValLoop"}))
+    root.set("test_cfg", root.get("test_cfg", {"type": "TestLoop"}))
+    if not splits.sources(root, "test"):
+        root.set("test_dataloader", plain(root.get("val_dataloader")))
+
+
 def _replace_sources(root: Section, role: str, place: dict[str, Any]) -> None:
     """Replace a split's datasets by one. Wrappers that mix or repeat images stay."""
-    data = root.ensure("data")
     if not splits.sources(root, role):
-        data.set(role, plain(data.get("val")))
+        root.set(keys().dataset(role), plain(root.get(keys().dataset("val"))))
         return
 
     def replaced(dataset: Any) -> Any:
@@ -148,11 +166,17 @@ def _replace_sources(root: Section, role: str, place: dict[str, Any]) -> None:
         if dataset.get("dataset"):
             return {**dataset, "dataset": replaced(dataset["dataset"])}
         kept = {name: dataset[name] for name in _KEPT_DATASET_KEYS if name in dataset}
-        return {"type": DATASET, **plain(place), **kept}
+        source = Section({"type": DATASET})
+        for name, value in plain(place).items():
+            source.set(name, value)
+        source.values.update(kept)
+        source.drop("filter_cfg.bbox_min_size")  # Only a VOC dataset has it.
+        return source.values
 
-    data.values[role] = replaced(data.values[role])
+    holder, _, name = keys().dataset(role).rpartition(".")
+    root.child(holder).values[name] = replaced(root.get(keys().dataset(role)))
     for source in splits.sources(root, role):  # The pipeline still comes from the model.
-        for name in ("type", *place):
+        for name in ("type", *(key.partition(".")[0] for key in place)):
             source.record(name, source.get(name))
 
 
@@ -160,8 +184,8 @@ def training_images(root: Section) -> list[ImageRecord] | None:
     """The images of a compiled recipe's folder. None without a folder, or if it is not here."""
     for source in splits.sources(root, "train"):
         if source.get("folder_split") and Path(source.get("ann_file")).exists():
-            place = map(source.get, ("ann_file", "img_prefix", "folder_split", "classes"))
-            return read_split(*place).annotations.images
+            names = "ann_file", keys().image_folders[0], "folder_split", keys().classes
+            return read_split(*map(source.get, names)).annotations.images
     return None
 
 
@@ -174,8 +198,8 @@ def _drop_semantic_branch(root: Section) -> bool:
     for dataset in splits.datasets(root, "train") if owners else ():
         for step in dataset.walk("pipeline"):
             step.drop("with_seg")
-            if keys := step.get("keys"):
-                step.set("keys", [key for key in keys if key != "gt_semantic_seg"])
+            if collected := step.get("keys"):
+                step.set("keys", [key for key in collected if key != "gt_semantic_seg"])
     return bool(owners)
 
 
@@ -184,17 +208,36 @@ def resize(root: Section, recipe: Recipe) -> None:
         message = "This model's images have a fixed size, or no step of its pipeline resizes them."
         raise recipe.fault("image_size", message, "Leave it out, or choose another model.")
     if recipe.settings.image_size not in (None, side):
-        scale_sizes(root, (recipe.settings.image_size or side) / side, ROLES)
+        scale_sizes(root, factor := (recipe.settings.image_size or side) / side, ROLES)
+        splits.scale_pipeline(list(root.walk("tta_pipeline")), factor)
 
 
 def pad(root: Section, recipe: Recipe) -> None:
     side = recipe.settings.pad_size or 0
-    steps = [step for step in splits.transforms(root, "train") if has_role(step.values, "pad")]
-    if not steps:
+    pipelines = [splits.transforms(root, "train"), *filter(None, splits.later_pipelines(root))]
+    pads = [[step for step in steps if has_role(step.values, "pad")] for steps in pipelines]
+    if not (all(pads) or splits.preprocessor(root).values):
         raise recipe.fault("pad_size", "The training pipeline has no Pad.", "Leave it out.")
     if side < (longest := longest_side(root) or 0):
         message = f"Training images have sides of up to {longest}."
         raise recipe.fault("pad_size", message, "Give at least that, or lower image_size.")
-    steps[-1].drop("size_divisor")
-    steps[-1].drop("pad_to_square")
-    steps[-1].set("size", (side, side))
+    if not all(pads):
+        _pad_batches(root, side)
+    for *_, last in filter(None, pads):
+        last.drop("size_divisor")
+        last.drop("pad_to_square")
+        last.set("size", (side, side))
+
+
+def _pad_batches(root: Section, side: int) -> None:
+    """Most models of MMDetection 3 pad their batches themselves."""
+    part = splits.preprocessor(root)
+    steps = part.get("batch_augments", [])
+    own = next((step for step in steps if step.get("type") == _BATCH_PADDING), None)
+    usual: dict[str, Any] = {"type": _BATCH_PADDING}
+    for kind in ("mask", "seg"):
+        usual[f"pad_{kind}"] = any(
+            one.get(f"with_{kind}") for one in splits.transforms(root, "train")
+        )
+    others = [step for step in steps if step is not own]
+    part.set("batch_augments", [*others, (own or usual) | {"size": (side, side)}])

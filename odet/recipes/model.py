@@ -13,6 +13,7 @@ from odet.config.components import (
 from odet.config.extras import SECTION
 from odet.config.sections import Section, plain
 from odet.diagnostics.findings import OdetError, UsageError, did_you_mean
+from odet.project.generation import generation
 from odet.recipes.reading import normalise_key
 from odet.recipes.recipe import Choice, Recipe, defaults_of
 from odet.storage.downloads import published_weights
@@ -24,6 +25,8 @@ _BOX_LOSS_WORDS = ("IoU", "L1", "MSE")
 
 def use_detector_weights(root: Section, recipe: Recipe) -> None:
     name = recipe.settings.pretrained
+    if generation() == 3 and root.get("resume"):  # MMEngine would resume from `load_from`.
+        root.set("resume", False)
     if name is False:
         root.drop("load_from")
         return
@@ -85,6 +88,8 @@ def use_backbone_weights(root: Section, recipe: Recipe) -> None:
             backbone.cap("frozen_stages", -1)
             if "norm_eval" in _parameters(backbone):
                 backbone.set("norm_eval", False)
+            if generation() == 3 and backbone.get("norm_cfg.requires_grad") is False:
+                backbone.set("norm_cfg.requires_grad", True)
 
 
 def _backbone_parts(root: Section) -> list[Section]:
@@ -149,6 +154,8 @@ def _set_loss(head: Section, key: str, choice: Choice, kind: str | None) -> None
 
 def synchronise_norms(root: Section, recipe: Recipe) -> None:
     wanted = "SyncBN" if recipe.settings.sync_bn else "BN"
+    if generation() == 3 and not recipe.settings.sync_bn:
+        root.drop("sync_bn")
     for part in list(root.walk("model")):
         cls = component_class(part.values, "model")
         bases = (base for base in (cls.__mro__ if cls else ()) if "__init__" in vars(base))

@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -60,6 +60,9 @@ class Recipe:
     def note(self, setting: str, message: str, remedy: str) -> None:
         finding = Finding("recipe-change", "note", self.where(setting), message, remedy)
         self.gathered.findings.append(finding)
+
+    def first_given(self, names: Iterable[str]) -> str | None:
+        return next((name for name in names if getattr(self.settings, name) is not None), None)
 
     def refuse_both(self, one: str, other: str) -> None:
         if None not in (getattr(self.settings, one), getattr(self.settings, other)):
@@ -151,7 +154,7 @@ def _kind(value: Any) -> type:
     return {int: float, list: tuple}.get(type(value), type(value))
 
 
-def defaults_of(cls: type) -> dict[str, Any]:
+def defaults_of(cls: Callable[..., Any]) -> dict[str, Any]:
     """The arguments that its own constructor names, with None for one that has no default."""
     return {
         name: None if parameter.default is parameter.empty else parameter.default

@@ -1,15 +1,17 @@
-"""Apply a recipe's settings for loaders, evaluations, checkpoints and logs."""
+"""Apply a recipe's settings for loaders and logs, and those that are only copied."""
 
 import os
 from collections.abc import Callable
+from pathlib import Path
 
 from odet.config import splits
 from odet.config.components import has_role
-from odet.config.extras import SECTION, SPEED_SWITCHES, set_extra
+from odet.config.extras import SECTION, SPEED_SWITCHES
+from odet.config.keys import SPLITS, keys
 from odet.config.sections import Section
-from odet.config.settings import COCO_METRICS, VOC_METRICS, loader_settings
-from odet.recipes.recipe import Choice, Recipe, listed
-from odet.recipes.timing import counts_in_epochs
+from odet.config.settings import batch_size, loader_sections
+from odet.project.generation import generation
+from odet.recipes.recipe import Recipe, listed
 
 # The settings that go as they are to one key of the config.
 COPIED = {
@@ -30,6 +32,12 @@ COPIED = {
 
 _MAX_WORKERS = 4
 _EVALUATED = ("val", "test")
+_DEFAULT_HOOKS: dict[str, dict[str, object]] = {
+    "default_hooks.checkpoint": {"type": "CheckpointHook", "interval": 1},
+    "default_hooks.logger": {"type": "LoggerHook"},
+}
+_TENSORBOARD_BACKEND = "TensorboardVisBackend"
+ONLY_IN_2 = ("fast_loader", "multigrid")
 
 
 def copier(name: str) -> Callable[[Section, Recipe], None]:
@@ -46,12 +54,33 @@ def copier(name: str) -> Callable[[Section, Recipe], None]:
     return copy
 
 
+def default_hook(root: Section, key: str) -> Section:
+    """The hook's settings at that key. Those that MMEngine would imply are spelt out."""
+    is_implied, hook = root.get(key) is None, root.ensure(key)
+    for name, value in _DEFAULT_HOOKS.get(key, {}).items():
+        if is_implied or name == "type":
+            hook.values.setdefault(name, value)
+    return hook
+
+
+def refuse_other_generations_settings(root: Section, recipe: Recipe) -> None:
+    for name in ONLY_IN_2 if generation() == 3 else ():
+        if getattr(recipe.settings, name):
+            message = "It is for models of MMDetection 2, and this one is of MMDetection 3."
+            raise recipe.fault(name, message, "Leave it out.")
+
+
+def _loaders(root: Section, *names: str) -> list[Section]:
+    """The section of each split's own loader. In MMDetection 3, a split without one has no data."""
+    if generation() == 3:
+        return loader_sections(root, *names)
+    return [root.ensure(f"data.{split}_dataloader") for split in names]
+
+
 def set_batch_size(root: Section, recipe: Recipe) -> None:
-    data = root.ensure("data")
-    data.drop("imgs_per_gpu")
-    for loader in data.sections("train_dataloader"):
-        loader.drop("samples_per_gpu")
-    data.set("samples_per_gpu", recipe.settings.batch_size)
+    root.drop("data.imgs_per_gpu")
+    root.drop("data.train_dataloader.samples_per_gpu")
+    root.set(keys().batch_size, recipe.settings.batch_size)
 
 
 def set_evaluation_batch_size(root: Section, recipe: Recipe) -> None:
@@ -59,105 +88,48 @@ def set_evaluation_batch_size(root: Section, recipe: Recipe) -> None:
     if size == 0:
         raise recipe.fault("val_batch_size", "It is 0.", "Give 1 or more, or -1.")
     if size == -1:
-        size = loader_settings(root, "train")["samples_per_gpu"]
+        size = batch_size(root)
     for split in _EVALUATED:
         for dataset in splits.datasets(root, split):
             dataset.drop("samples_per_gpu")
-        root.ensure("data").ensure(f"{split}_dataloader").set("samples_per_gpu", size)
+        for loader in _loaders(root, split):
+            loader.set(keys().val_batch_size.rpartition(".")[2], size)
 
 
 def set_workers(root: Section, recipe: Recipe) -> None:
     count = recipe.settings.dataloader_num_workers
     suited = min((os.cpu_count() or 1) // 2, _MAX_WORKERS)
-    root.ensure("data").set("workers_per_gpu", suited if count == -1 else count)
+    count = suited if count == -1 else count
+    root.set(keys().workers, count)
+    for loader in _loaders(root, *SPLITS) if generation() == 3 else ():
+        loader.set("num_workers", count)
+        if not count:
+            loader.drop("persistent_workers")
 
 
 def pin_memory(root: Section, recipe: Recipe) -> None:
-    for split in ("train", *_EVALUATED):
-        loader = root.ensure("data").ensure(f"{split}_dataloader")
+    for loader in _loaders(root, *SPLITS):
         loader.set("pin_memory", recipe.settings.dataloader_pin_memory)
 
 
-def choose_metric(root: Section, recipe: Recipe) -> None:
-    evaluation, known = root.ensure("evaluation"), (*COCO_METRICS, *VOC_METRICS)
-    metrics = listed(recipe.settings.metric)
-    if recipe.settings.dataset_dir:
-        metrics = [Choice(recipe, "metric", name, {}).among(known) for name in metrics]
-        if not metrics and not set(listed(evaluation.get("metric"))) <= set(known):
-            metrics = ["bbox"]  # The model's metric exists only for its original dataset.
-    if metrics:
-        evaluation.set("metric", metrics if len(metrics) > 1 else metrics[0])
-    if metrics or not evaluation.get("save_best"):
-        # "auto" takes the first metric, and VOC's first is a rounded copy of mAP.
-        is_voc = listed(evaluation.get("metric"))[:1] == ["mAP"]
-        evaluation.set("save_best", "mAP" if is_voc else "auto")
-        evaluation.drop("rule")
-
-
-def schedule_evaluation(root: Section, recipe: Recipe) -> None:
-    settings = recipe.settings
-    recipe.refuse_both("eval_interval", "eval_steps")
-    strategy = settings.eval_strategy or ("steps" if settings.eval_steps else "epoch")
-    fitting = {"steps": "eval_steps", "no": None}.get(strategy, "eval_interval")
-    for name in {"eval_steps", "eval_interval"} - {fitting}:
-        if getattr(settings, name):
-            raise recipe.fault(name, f"eval_strategy is {strategy}.", "Keep one of the two.")
-    if strategy == "no":
-        root.set("no_validate", True)
-        return
-    if strategy == "steps" and not settings.eval_steps:
-        raise recipe.fault("eval_strategy", "No number of steps is given.", "Set eval_steps.")
-    if strategy != "steps" and not counts_in_epochs(root):
-        name = "eval_interval" if settings.eval_interval else "eval_strategy"
-        raise recipe.fault(name, "An iteration-based run has no epochs.", "Set eval_steps instead.")
-    root.drop("no_validate")
-    evaluation = root.ensure("evaluation")
-    evaluation.drop("dynamic_intervals")
-    evaluation.drop("start")
-    evaluation.set("by_epoch", strategy != "steps")
-    evaluation.set("interval", settings.eval_steps or settings.eval_interval or 1)
-
-
-def keep_checkpoints(root: Section, recipe: Recipe) -> None:
-    options, hook = recipe.settings.model_checkpoint or {}, root.ensure("checkpoint_config")
-    epochs, steps = options.get("every_n_epoch"), options.get("every_n_iteration")
-    if epochs and (steps or not counts_in_epochs(root)):
-        message = (
-            "every_n_iteration is set too." if steps else "An iteration-based run has no epochs."
-        )
-        raise recipe.fault(
-            "model_checkpoint.every_n_epoch", message, "Use every_n_iteration alone."
-        )
-    if epochs or steps:
-        hook.set("by_epoch", bool(epochs))
-        hook.set("interval", epochs or steps)
-    if "keep_last" in options:
-        hook.set("max_keep_ckpts", options["keep_last"])
-    if (metric := options.get("save_best")) is not None:
-        root.ensure("evaluation").set("save_best", "auto" if metric is True else metric or None)
-        root.ensure("evaluation").drop("rule")
-
-
-def stop_early(root: Section, recipe: Recipe) -> None:
-    options = recipe.settings.early_stopping
-    set_extra(
-        root, "early_stopping", None if options is False else {} if options is True else options
-    )
-
-
 def set_log_interval(root: Section, recipe: Recipe) -> None:
-    log = root.ensure("log_config")
+    log = default_hook(root, keys().log)
     log.set("interval", recipe.settings.print_steps)
-    log.values.setdefault("hooks", [{"type": "TextLoggerHook"}])
+    if generation() == 2:
+        log.values.setdefault("hooks", [{"type": "TextLoggerHook"}])
 
 
 def log_short_epochs(root: Section, recipe: Recipe) -> None:
-    """A folder's epoch may be shorter than the log's interval, and would then log no loss."""
+    """A folder's epoch may be shorter than the log's interval, and MMCV would then log no loss."""
     for hook in root.sections("log_config.hooks"):
         hook.set("ignore_last", False)
 
 
 def use_tensorboard(root: Section, recipe: Recipe) -> None:
+    (_set_tensorboard_hook if generation() == 2 else _set_tensorboard_backend)(root, recipe)
+
+
+def _set_tensorboard_hook(root: Section, recipe: Recipe) -> None:
     options, log = recipe.settings.tensorboard, root.ensure("log_config")
     log.values.setdefault("interval", 50)
     hooks = [one for one in log.get("hooks", []) if not has_role(one, "tensorboard hook")]
@@ -165,3 +137,21 @@ def use_tensorboard(root: Section, recipe: Recipe) -> None:
         hook = {"type": "TensorboardLoggerHook"}
         hooks.append(hook | dict(options) if isinstance(options, dict) else hook)
     log.set("hooks", hooks)
+
+
+def _set_tensorboard_backend(root: Section, recipe: Recipe) -> None:
+    options, listed_now = recipe.settings.tensorboard, root.sections(keys().services)
+    backends = [one.values for one in listed_now if one.get("type") != _TENSORBOARD_BACKEND]
+    if options is not False:
+        backend, given = (
+            {"type": _TENSORBOARD_BACKEND},
+            options if isinstance(options, dict) else {},
+        )
+        if "log_dir" in given:
+            backend["save_dir"] = Path(given["log_dir"], given.get("comment", "")).as_posix()
+        elif given.get("comment"):
+            message = "MMEngine names the folder of a run's events itself."
+            raise recipe.fault("tensorboard.comment", message, "Give log_dir too, or leave it out.")
+        backends.append(backend)
+        root.ensure("visualizer").values.setdefault("type", "DetLocalVisualizer")
+    root.set(keys().services, backends or None)

@@ -91,7 +91,12 @@ class TrainingConfig:
         "data",
         "A folder of labelled images, in any format that odet reads.",
         "data/my_images",
-        sets=["data"],
+        sets=[
+            "data",
+            "train_dataloader.dataset",
+            "val_dataloader.dataset",
+            "test_dataloader.dataset",
+        ],
     )
     image_dir: Text | None = _setting(
         "data", "The folder of the images, if they are not found by themselves.", "data/photos"
@@ -166,14 +171,20 @@ class TrainingConfig:
         "train", "A checkpoint to resume from.", "work_dirs/mine/latest.pth"
     )
     epoch_num: Count | None = _setting(
-        "train", "The run's length in epochs. The schedule moves with it.", "12", sets=["runner"]
+        "train",
+        "The run's length in epochs. The schedule moves with it.",
+        "12",
+        sets=["runner", "train_cfg.max_epochs"],
     )
     step_num: Count | None = _setting("train", "The run's length in steps, instead.", "5000")
     max_iters: Count | None = _setting(
         "train", "Stop after this step, leaving the schedule as it is.", "100"
     )
     batch_size: Count | None = _setting(
-        "train", "The images in each step, on each device.", "8", sets=["data.samples_per_gpu"]
+        "train",
+        "The images in each step, on each device.",
+        "8",
+        sets=["data.samples_per_gpu", "train_dataloader.batch_size"],
     )
     val_batch_size: Annotated[int, Meta(ge=-1)] | None = _setting(
         "train", "The batch size in evaluation. -1: as in training.", "-1"
@@ -182,7 +193,10 @@ class TrainingConfig:
         "train", "Evaluate after epochs (epoch or eval_epoch), after steps, or never.", "epoch"
     )
     eval_interval: Count | None = _setting(
-        "train", "Epochs between evaluations.", "1", sets=["evaluation.interval"]
+        "train",
+        "Epochs between evaluations.",
+        "1",
+        sets=["evaluation.interval", "train_cfg.val_interval"],
     )
     eval_steps: Count | None = _setting("train", "Steps between evaluations, instead.", "500")
     load_best_model_at_end: bool | None = _setting(
@@ -204,7 +218,7 @@ class TrainingConfig:
         "train",
         "Loading processes for each device. -1: as many as suit this machine.",
         "2",
-        sets=["data.workers_per_gpu"],
+        sets=["data.workers_per_gpu", "train_dataloader.num_workers"],
     )
     dataloader_pin_memory: bool | None = _setting(
         "train", "Page-lock batches, for a quicker copy to the GPU.", "false"
@@ -216,7 +230,10 @@ class TrainingConfig:
     )
 
     lr: Annotated[float, Meta(gt=0)] | None = _setting(
-        "learning", "The learning rate.", "1e-3", sets=["optimizer.lr"]
+        "learning",
+        "The learning rate.",
+        "1e-3",
+        sets=["optimizer.lr", "optim_wrapper.optimizer.lr"],
     )
     auto_scale_lr: bool | None = _setting(
         "learning", "Scale the learning rate from the model's batch size to yours.", "true"
@@ -225,14 +242,14 @@ class TrainingConfig:
         "learning",
         "A class of torch.optim, with any of its arguments.",
         "{name: AdamW, weight_decay: 0.05}",
-        sets=["optimizer"],
+        sets=["optimizer", "optim_wrapper.optimizer"],
     )
     lr_scheduler_type: Choice | None = _setting(
         "learning",
         "step, linear, cosine, cosine_with_restarts, polynomial, constant, constant_with_warmup "
         "or lambda_decay, with its options.",
         "{name: cosine, by_epoch: false}",
-        sets=["lr_config"],
+        sets=["lr_config", "param_scheduler"],
     )
     warmup_steps: Annotated[int, Meta(ge=0)] | None = _setting(
         "learning",
@@ -252,7 +269,7 @@ class TrainingConfig:
         "learning",
         "The steps whose gradients make one update.",
         "1",
-        sets=["optimizer_config.cumulative_iters"],
+        sets=["optimizer_config.cumulative_iters", "optim_wrapper.accumulative_counts"],
     )
     max_grad_norm: NonNegative | None = _setting(
         "learning", "Clip gradients to this norm. 0: do not.", "35"
@@ -265,14 +282,17 @@ class TrainingConfig:
         "metrics",
         "bbox or segm for COCO's AP, mAP for VOC's AP50, or a list. The first ranks checkpoints.",
         "bbox",
-        sets=["evaluation.metric"],
+        sets=["evaluation.metric", "val_evaluator.metric"],
     )
     val_loss: bool | None = _setting(
         "metrics", "Also compute the loss on the validation images.", "true"
     )
 
     print_steps: Count | None = _setting(
-        "logging", "Steps between lines of the log.", "50", sets=["log_config.interval"]
+        "logging",
+        "Steps between lines of the log.",
+        "50",
+        sets=["log_config.interval", "default_hooks.logger.interval"],
     )
 
     early_stopping: bool | EarlyStopping | None = _setting(
@@ -284,7 +304,7 @@ class TrainingConfig:
         "callback",
         "How often to save, how many to keep, and by which metric to keep the best.",
         "{every_n_epoch: 1, keep_last: 3, save_best: true}",
-        sets=["checkpoint_config", "evaluation.save_best"],
+        sets=["checkpoint_config", "evaluation.save_best", "default_hooks.checkpoint"],
     )
     tensorboard: bool | Tensorboard | None = _setting(
         "callback",

@@ -15,6 +15,7 @@ from odet.diagnostics.user_code import place
 from odet.distributed.launchers import rank, world_size
 from odet.distributed.signals import Preempted
 from odet.flags import environment_restored, flags_read_by_user
+from odet.framework import framework
 from odet.project.layout import project_scripts
 from odet.project.script import Script
 from odet.project.stack import running_stack, stack_text
@@ -82,8 +83,10 @@ def _rehearse_once(source: "ConfigSource | Script", options: Options) -> tuple[R
             collector.enter("config")
             with virtual_gpu_if_needed(options, collector), _heap_frozen():
                 if isinstance(source, Script):
-                    scripted = ScriptedRun.read(source)
-                    loaded = scripted.loaded()
+                    read = ScriptedRun.read(source)
+                    loaded = read.loaded()
+                    # Otherwise the script only hands its config to the runner.
+                    scripted = read if framework().adoption else None
                 else:
                     scripted, loaded = None, load(source, options.overrides)
                 live.origins = loaded.origins

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import islice, takewhile
 
 from odet.config.differences import Difference, undone
+from odet.config.keys import keys
 from odet.config.sections import is_within
 from odet.diagnostics.bisection import Result, smallest_undoing
 from odet.diagnostics.findings import Finding
@@ -24,19 +25,6 @@ _MOST_MILDER_WORK = 10
 _MOST_CAUSES = 3
 """A longer list says no more than that the config differs from its base."""
 _CODES_WITHOUT_A_CAUSE = ("crash", "non-finite-loss")
-# What each step reads of a config. The others read all of it.
-_READ_BY = {
-    Step.SAMPLES: ("data",),
-    Step.HOOKS: (
-        *("custom_hooks", "log_config", "lr_config", "momentum_config", "checkpoint_config"),
-        *("evaluation", "runner", "workflow", "optimizer", "optimizer_config"),
-    ),
-    Step.EVALUATION: ("model", "test_cfg", "data.val", "evaluation", "fp16", "custom_hooks"),
-    Step.BATCH: (
-        *("model", "train_cfg", "data.train", "data.samples_per_gpu", "data.train_dataloader"),
-        *("fp16", "optimizer_config", "custom_hooks", "load_from", "odet_config"),
-    ),
-}
 
 
 @dataclass
@@ -83,8 +71,25 @@ class Search:
         return f"{start} {' and '.join(parts)}."
 
 
+def _settings_read_by(step: Step) -> tuple[str, ...] | None:
+    """None for a step that reads the whole config."""
+    named = keys()
+    of_model = ("model", "train_cfg", "test_cfg", "fp16", "custom_hooks")
+    of_training = (named.dataset("train"), named.batch_size, "data.train_dataloader")
+    return {
+        Step.SAMPLES: named.data,
+        Step.HOOKS: (
+            *(*named.hooks, named.log, named.schedule, "momentum_config", named.checkpoint),
+            *(named.evaluation_schedule, named.length, "workflow", "log_processor"),
+            *(named.optimizer_builder, named.optimizer_step),
+        ),
+        Step.EVALUATION: (*of_model, named.dataset("val"), named.metrics(), "val_cfg"),
+        Step.BATCH: (*of_model, *of_training, named.optimizer_step, "load_from", "odet_config"),
+    }.get(step)
+
+
 def read_by(step: Step, changes: Iterable[Difference]) -> list[Difference]:
-    parents = _READ_BY.get(step)
+    parents = _settings_read_by(step)
     return [one for one in changes if not parents or any(is_within(one.key, p) for p in parents)]
 
 

@@ -56,8 +56,14 @@ class RecordedCrash:
     @property
     def is_in_hook(self) -> bool:
         """Outside the work of a step or an evaluation, which hooks do too."""
-        is_in_step = {"train_step", "backward", "_fetch_one"} & self.functions
+        is_in_step = {"train_step", "loss_of", "backward", "_fetch_one"} & self.functions
         return self.step is not None and self.stage != "evaluate" and not is_in_step
+
+    @property
+    def is_past_the_loss(self) -> bool:
+        """Whether it came after the model's forward pass."""
+        is_inside = not self.functions.isdisjoint(("train_step", "loss_of"))
+        return not is_inside or not self.functions.isdisjoint(("update_params", "check_gradients"))
 
     @property
     def is_late(self) -> bool:

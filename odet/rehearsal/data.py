@@ -2,26 +2,48 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
-from odet.backends.mmdet2.datasets import SYNTHETIC_WRITERS, build_source
-from odet.backends.mmdet2.debug_flags import train_with_val_dataset, validation_partner
 from odet.checks.data.classes import class_heads
 from odet.config.budgets import budgets_of
-from odet.config.components import component_class, configured_classes, is_frameworks
-from odet.config.sections import Section
-from odet.config.splits import lacks_class_file, list_paths, locations, missing_paths, sources
-from odet.data.synthetic import EXTREME_SCENES, Settings, SyntheticSpec, write_plain
+from odet.config.components import (
+    component_class,
+    configured_classes,
+    has_role,
+    is_frameworks,
+    role_class,
+)
+from odet.config.keys import keys
+from odet.config.sections import Section, flatten
+from odet.config.splits import (
+    lacks_class_file,
+    list_paths,
+    locations,
+    metrics,
+    missing_paths,
+    sources,
+)
+from odet.data.synthetic import COCO_FILE, EXTREME_SCENES, Settings, SyntheticSpec
 from odet.diagnostics.findings import Finding, OdetError
 from odet.diagnostics.tracebacks import describe, first_cause
+from odet.engine.debug_flags import train_with_val_dataset, validation_partner
 from odet.flags import set_default
+from odet.framework import framework
 from odet.rehearsal.collector import FindingCollector
 
 # Used in place of the training split's size where that split is not on this machine.
 ASSUMED_STEPS_PER_EPOCH = 1000
 # Setting one of these would give the pipeline more than the real run has.
-_ONLY_IF_SET = ("seg_prefix", "proposal_file", "ins_ann_file", "meta_file", "image_level_ann_file")
+_ONLY_IF_SET = (
+    "seg_prefix",
+    "data_prefix.seg",
+    "proposal_file",
+    "ins_ann_file",
+    "meta_file",
+    "image_level_ann_file",
+)
 _LAYOUT = ("img_subdir", "ann_subdir", "seg_suffix")
 
 
@@ -73,10 +95,11 @@ def _val_has_all_that_training_reads(root: Section) -> bool:
 
 def _can_read(source: Section, partner: Section) -> bool:
     """Whether the two share a format, and the partner has each kind of file, such as stuff maps."""
-    kinds = {name for name in locations(source) if name.endswith(("_file", "_prefix"))}
+    own, others = ({key for key, _ in flatten(locations(part))} for part in (source, partner))
+    kinds = {key for key in own if key.partition(".")[0].endswith(("_file", "_prefix"))}
     classes = (component_class(part.values, "dataset") for part in (source, partner))
-    same_format = len({getattr(cls, "load_annotations", None) for cls in classes}) == 1
-    return same_format and kinds <= locations(partner).keys()
+    same_format = len({getattr(cls, framework().READING_METHODS[0], None) for cls in classes}) == 1
+    return same_format and kinds <= others
 
 
 def use_synthetic_data(
@@ -101,25 +124,38 @@ def use_synthetic_data(
                 remedy="Rehearse where the data is, or copy a few images and their labels here.",
             )
         if source.get("read_as"):
-            collector.not_tested(
-                f"{cls.__name__}.load_annotations: odet cannot generate its format"
-            )
+            reader = f"{cls.__name__}.{framework().READING_METHODS[0]}"
+            collector.not_tested(f"{reader}: odet cannot generate its format")
+    if split != "train":
+        _evaluate_against_own_files(root, split)
+
+
+def _evaluate_against_own_files(root: Section, split: str) -> None:
+    """In MMDetection 3, a metric names the ground truth a second time."""
+    for metric, source in zip(metrics(root, split), cycle(sources(root, split))):
+        is_panoptic = has_role(source.values, "panoptic dataset")
+        if metric.get("seg_prefix"):
+            metric.set("seg_prefix", source.get("data_prefix.seg"))
+        if metric.get("ann_file") and is_panoptic and not metric.get("seg_prefix"):
+            metric.set("ann_file", str(Path(source.get("ann_file")).with_name(COCO_FILE)))
+        elif metric.get("ann_file"):
+            metric.set("ann_file", source.get("ann_file"))
 
 
 def _write_synthetic_source(
     root: Section, source: Section, cls: Any, folder: Path, has_extremes: bool
 ) -> str | None:
     """Write the files and name them in `source`. Returns the obstacle, if there is one."""
-    base = next((base for base in cls.__mro__ if base in SYNTHETIC_WRITERS), None)
+    base = next((base for base in cls.__mro__ if base in framework().SYNTHETIC_WRITERS), None)
     if base is None:
         return f"{cls.__name__} derives from none of MMDetection's datasets"
     if lacks_class_file(source):
-        source.set("classes", _numbered_classes(root))
+        source.set(keys().classes, _numbered_classes(root))
     classes = configured_classes(cls, source) or _numbered_classes(root)
     if not classes:
         return f"{cls.__name__} has no classes"
     things = _model_setting(root, "num_things_classes") or len(
-        getattr(cls, "THING_CLASSES", classes)
+        framework().thing_classes(cls) or classes
     )
     layout = {name: source.get(name) for name in _LAYOUT if source.get(name)}
     spec = SyntheticSpec(folder, list(classes), budgets_of(root).images, things, **layout)
@@ -127,7 +163,7 @@ def _write_synthetic_source(
         spec = replace(spec, count=len(EXTREME_SCENES), scenes=EXTREME_SCENES)
     source.drop("folder_split")  # `data_root` stays: the dataset may read more below it.
     has_json_file = str(source.get("ann_file")).lower().endswith(".json")
-    _write_with(SYNTHETIC_WRITERS[base], spec, source)
+    _write_with(framework().SYNTHETIC_WRITERS[base], spec, source)
     if is_frameworks(cls) or cls.__module__.startswith("odet."):
         return None
     return _find_readable_format(source, cls, base, spec, has_json_file=has_json_file)
@@ -147,11 +183,16 @@ def _find_readable_format(
     """A subclass may read another format than its base, which is no fault of the user's."""
     if not (error := _reading_error(source, pipeline=[])):
         return None
-    if has_json_file and SYNTHETIC_WRITERS[base] is not write_plain:  # Many copy COCO's reader.
-        _write_with(write_plain, spec, source)
+    as_coco = framework().SYNTHETIC_WRITERS[role_class("coco dataset")]
+    if (
+        has_json_file and framework().SYNTHETIC_WRITERS[base] is not as_coco
+    ):  # Many copy COCO's reader.
+        _write_with(as_coco, spec, source)
         if not (error := _reading_error(source, pipeline=[])):
             return None
-        _write_with(SYNTHETIC_WRITERS[base], replace(spec, folder=spec.folder / "base"), source)
+        _write_with(
+            framework().SYNTHETIC_WRITERS[base], replace(spec, folder=spec.folder / "base"), source
+        )
     source.set("read_as", base.__name__)
     if as_base := _reading_error(source, source.get("pipeline", [])):
         return (
@@ -173,12 +214,10 @@ def _model_setting(root: Section, name: str) -> int:
 
 def _reading_error(source: Section, pipeline: list[Any]) -> str | None:
     try:
-        dataset = build_source({**source.values, "pipeline": pipeline}, test_mode=False)
-        dataset.get_ann_info(0)
-        info = dataset.data_infos[0]
-        Path(dataset.img_prefix, info.get("img_info", info)["filename"]).stat()
-        is_training = source.key.startswith("data.train")
-        (dataset.prepare_train_img if is_training else dataset.prepare_test_img)(0)
+        dataset = framework().build_source({**source.values, "pipeline": pipeline}, test_mode=False)
+        framework().annotation_of(dataset, 0)
+        Path(framework().listed_image(dataset, 0).file).stat()
+        framework().prepare_sample(dataset, 0, training=keys().split_of(source.key) == "train")
     except ImportError:
         raise  # Real data would need the package too.
     except Exception as error:

@@ -10,7 +10,6 @@ import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from copy import deepcopy
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,36 +19,33 @@ from torch import nn
 from torch.nn.functional import pad
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from odet.backends.mmdet2.build import build_runner
-from odet.backends.mmdet2.datasets import build_evaluation_split, build_training_split
-from odet.backends.mmdet2.debug_flags import confine_outputs, local_norms
-from odet.backends.mmdet2.hooks import EngineHook
-from odet.backends.mmdet2.loader import build_loader, collate_samples
-from odet.backends.mmdet2.model import at_its_most_demanding, detect
-from odet.backends.mmdet2.nan_guard import is_finite
-from odet.backends.mmdet2.patches.checkpoints import absent_weights_skipped
-from odet.backends.mmdet2.patches.norms import norms_restored
-from odet.backends.mmdet2.runner import Runner
 from odet.checks.pipeline.hard_images import choose_hard_images
 from odet.checks.pipeline.recording import nested_transforms
 from odet.checks.pipeline.samples import SampleView
-from odet.checks.pipeline.sampling import at_largest_scale
 from odet.checks.records import ASSIGNER, MemoryRecord
 from odet.config.extras import SECTION
+from odet.config.keys import keys
 from odet.config.load import copy_config
 from odet.config.sections import Section
-from odet.config.settings import loader_settings, resume_holders
+from odet.config.settings import batch_size, resume_holders
 from odet.config.splits import is_evaluated
 from odet.data.built_datasets import Datasets
 from odet.diagnostics.findings import Finding
 from odet.diagnostics.tracebacks import describe, first_cause, place_of_crash
-from odet.framework import Config
+from odet.engine.build import Build
+from odet.engine.debug_flags import confine_outputs, local_norms
+from odet.engine.hooks import EngineHook
+from odet.engine.nan_guard import is_finite
+from odet.engine.norms import norms_restored
+from odet.engine.runner import Runner
+from odet.framework import Config, framework
 from odet.rehearsal.collector import FindingCollector
 from odet.rehearsal.data import use_synthetic_data
 from odet.rehearsal.gpu import some_virtual_gpu
 from odet.rehearsal.omissions import skip_absent_weights, skip_unfit_hooks
 from odet.rehearsal.shrink import keep_weak_detections
 from odet.seeding import seed_host
+from odet.storage.loading import absent_weights_skipped
 from odet.virtual_gpu.memory import MemoryCounter
 from odet.virtual_gpu.placement import is_in_backward_pass
 
@@ -83,8 +79,9 @@ class GivenBatchesRunner(Runner):
 
 
 def drop_all_but_training_steps(root: Section, scratch: Path) -> None:
-    for name in ("checkpoint_config", "log_config", "workflow"):
-        root.drop(name)
+    root.drop("workflow")
+    for key in (keys().checkpoint, keys().log):
+        root.set(key, None)
     for section in resume_holders(root):
         section.drop("resume_from")
     root.ensure(SECTION).drop("max_iters")
@@ -108,13 +105,12 @@ def take_full_size_steps(
     for name in ("compile", "fast_loader", "multigrid"):
         root.ensure(SECTION).drop(name)
     validates = is_evaluated(root)
-    train = build_training_split(cfg)
-    val = build_evaluation_split(cfg, "val") if validates else None
-    batch_size = loader_settings(root, "train")["samples_per_gpu"]
-    sample = _most_demanding_sample(train, is_alone=batch_size == 1)
+    train = framework().build_training_split(cfg)
+    val = framework().build_evaluation_split(cfg, "val") if validates else None
+    sample = _most_demanding_sample(train, is_alone=batch_size(root) == 1)
     record = MemoryRecord(
-        batch_size=batch_size,
-        image_size=tuple(sample["img"].data.shape[-2:]),
+        batch_size=batch_size(root),
+        image_size=(_image_of(sample).shape[-2], _image_of(sample).shape[-1]),
         boxes=len(SampleView.of(sample).corners),
     )
     test_batch = val and _largest_test_batch(cfg, val)
@@ -125,16 +121,16 @@ def take_full_size_steps(
         counter = stack.enter_context(MemoryCounter(gpu, owners.current))
         stack.enter_context(gpu.precision.reporting_overflow(record.findings))
         stack.enter_context(absent_weights_skipped(lambda name, why: None))  # They are reported.
-        runner: Any = build_runner(
-            cfg, Datasets(train, None, None), gpu.device, base=GivenBatchesRunner
+        runner: Any = framework().build_runner(
+            cfg, Datasets(train, None, None), gpu.device, Build(base=GivenBatchesRunner)
         )
         stack.enter_context(owners.following(runner))
-        stack.enter_context(at_its_most_demanding(runner.model.module))
+        stack.enter_context(framework().at_its_most_demanding(runner.detector))
         runner.hooks.remove(runner.guard)  # Numbers that are not computed may well be NaN.
         runner.lengthen_epoch(len(_batch_sizes(record.batch_size)) + 2)
         runner.train_on(_measured_batches(runner, sample, counter, record))
         if test_batch:
-            _measure_test(runner.model, test_batch, counter, record)
+            _measure_test(runner.wrapped_model, test_batch, counter, record)
         if world_size > 1:  # DistributedDataParallel keeps a second copy of every gradient.
             weights = (one for one in runner.model.parameters() if one.requires_grad)
             record.add_to_training("DDP's buckets", sum(weight.nbytes for weight in weights))
@@ -165,16 +161,9 @@ def _measured_batches(
     sizes = _batch_sizes(record.batch_size)
     for size in (min(sizes), *sizes):
         counter.take_peaks()
-        yield collate_samples([_with_own_annotations(sample) for _ in range(size)])
+        yield framework().collate([framework().with_own_annotations(sample) for _ in range(size)])
         record.training_peaks[size] = counter.take_peaks()
         record.has_finite_loss &= is_finite(runner.outputs.get("loss", 0))
-
-
-def _with_own_annotations(sample: dict[str, Any]) -> dict[str, Any]:
-    """A model may change its boxes and metas. Pixels and masks are shared, to save memory."""
-    return {
-        key: one if key in ("img", "gt_masks") else deepcopy(one) for key, one in sample.items()
-    }
 
 
 @torch.no_grad()
@@ -182,7 +171,7 @@ def _measure_test(model: Any, batch: Any, counter: MemoryCounter, record: Memory
     gc.collect()
     counter.take_peaks()
     of_training = counter.live - Counter({_WEIGHTS: counter.live[_WEIGHTS]})
-    detect(model.eval(), batch, rescale=True)
+    model.eval().detect_in(batch)
     record.evaluation_peak = max(counter.take_peaks().values(), key=Counter.total)
     record.test_peak = record.evaluation_peak - of_training
 
@@ -191,7 +180,7 @@ def _draws(dataset: Any) -> Iterator[Any]:
     """Samples of the widest, the tallest and the most crowded image, at the largest scale."""
     picks = [pick for pick in choose_hard_images(dataset).picks if pick.is_extreme]
     wanted = [pick for pick in picks if pick.is_demanding] or picks[:1]
-    with at_largest_scale(nested_transforms(dataset)):
+    with framework().at_largest_scale(nested_transforms(dataset)):
         for pick in wanted:
             shapes, boxes = set(), 0
             for seed in range(_MOST_DRAWS):
@@ -204,8 +193,7 @@ def _draws(dataset: Any) -> Iterator[Any]:
 
 
 def _image_of(sample: dict[str, Any]) -> torch.Tensor:
-    image = sample["img"][0] if isinstance(sample["img"], list) else sample["img"]
-    return image if isinstance(image, torch.Tensor) else image.data
+    return framework().sample_parts(sample)["img"]
 
 
 def _most_demanding_sample(dataset: Any, *, is_alone: bool) -> dict[str, Any]:
@@ -224,8 +212,8 @@ def _most_demanding_sample(dataset: Any, *, is_alone: bool) -> dict[str, Any]:
         rows, columns = max(rows, height), max(columns, width)
     elif any((size[0] > size[1]) != kind for size, kind in sizes if size[0] != size[1]):
         rows = columns = max(rows, columns)  # Its crops turn images, and some will turn the widest.
-    crowded["img"]._data = pad(_image_of(crowded), (0, columns - width, 0, rows - height))
-    return crowded
+    padded = pad(_image_of(crowded), (0, columns - width, 0, rows - height))
+    return framework().with_image(crowded, padded)
 
 
 def _is_portrait(sample: dict[str, Any]) -> bool:
@@ -234,9 +222,9 @@ def _is_portrait(sample: dict[str, Any]) -> bool:
 
 
 def _largest_test_batch(cfg: Config, dataset: Any) -> Any:
-    loader = build_loader(cfg, "val", dataset)
+    loader = framework().build_loader(cfg, "val", dataset)
     largest = max(_draws(dataset), key=lambda sample: _image_of(sample).numel())
-    return collate_samples([largest] * (loader.batch_size or 1))
+    return framework().collate([largest] * (loader.batch_size or 1))
 
 
 @dataclass(eq=False)
@@ -257,7 +245,7 @@ class _Owners(EngineHook):
 
     @contextmanager
     def following(self, runner: Any) -> Iterator[None]:
-        for name, part in runner.model.module.named_children():
+        for name, part in runner.detector.named_children():
             self._parts |= dict.fromkeys(part.modules(), f"model.{name}")
         runner.register_hook(self, "HIGHEST")
         for optimizer in runner.optimizers.values():

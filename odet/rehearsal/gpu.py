@@ -5,8 +5,8 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from odet.backends.mmdet2.patches.training import as_imported_with_gpu
 from odet.distributed.launchers import local_rank
+from odet.framework import framework
 from odet.rehearsal.collector import FindingCollector
 from odet.runtime.options import Options
 from odet.virtual_gpu import UnsupportedTorchError, virtual_gpu
@@ -28,7 +28,7 @@ def virtual_gpu_if_needed(options: Options, collector: FindingCollector) -> Iter
         except UnsupportedTorchError as reason:
             collector.not_tested(f"the virtual GPU, which cannot start: {reason}")
         else:
-            stack.enter_context(as_imported_with_gpu())
+            stack.enter_context(framework().as_imported_with_gpu())
         yield
         if active_gpu():
             collector.add(gpu.precision.findings.values())
@@ -40,5 +40,5 @@ def some_virtual_gpu() -> Iterator[VirtualGpu]:
     if gpu := active_gpu():
         yield gpu
     else:
-        with virtual_gpu() as gpu, as_imported_with_gpu():
+        with virtual_gpu() as gpu, framework().as_imported_with_gpu():
             yield gpu

@@ -10,15 +10,6 @@ from typing import Any, Literal
 
 import torch
 
-from odet.backends.mmdet2.hooks import EngineHook
-from odet.backends.mmdet2.loader import collate_samples
-from odet.backends.mmdet2.model import image_names, without_boxes
-from odet.backends.mmdet2.nan_guard import (
-    Snapshot,
-    has_loss_scaler,
-    is_finite,
-    with_non_finite_gradients,
-)
 from odet.checks.context import Context
 from odet.checks.model.measures import Measures, measured
 from odet.checks.model.steps import Step, graph_of, recorded
@@ -26,11 +17,16 @@ from odet.checks.pipeline.hard_images import HardImage
 from odet.checks.pipeline.samples import SampleView
 from odet.checks.records import ModelRecord, Monitors
 from odet.config.sections import Section
-from odet.config.settings import loader_settings
+from odet.config.settings import batch_size
+from odet.config.splits import outermost
 from odet.data.built_datasets import Datasets, Draws, lend_pipelines
 from odet.diagnostics.findings import OdetError, some_of
 from odet.diagnostics.tracebacks import describe
 from odet.diagnostics.user_code import has_user_code, user_parts
+from odet.engine.hooks import EngineHook
+from odet.engine.model import image_names
+from odet.engine.nan_guard import Snapshot, has_loss_scaler, is_finite, with_non_finite_gradients
+from odet.framework import framework
 from odet.rehearsal.collector import FindingCollector
 from odet.rehearsal.in_place import is_in_place_fault, locate_in_place_faults
 from odet.seeding import seed_host
@@ -60,9 +56,9 @@ class HardBatches:
         """`root` is the shrunk config, `small` its datasets, and `most` its largest batch size."""
         self._context, self._dataset = context, context.datasets.train
         self._picks = context.pipelines.picks
-        self._real_size = loader_settings(context.config, "train")["samples_per_gpu"]
+        self._real_size = batch_size(context.config)
         self._size = min(self._real_size, most)
-        lend_pipelines(root.sections("data.train"), small.train, self._dataset)
+        lend_pipelines(outermost(root, "train"), small.train, self._dataset)
 
     def probes(self, *, is_thorough: bool) -> Iterator[Probe]:
         """If `is_thorough`, each extreme image gets its own batch, and so does having no box."""
@@ -79,23 +75,25 @@ class HardBatches:
                 reasons = some_of(dict.fromkeys(pick.reason for pick in group), separator="; ")
                 draws = Draws("train", tuple((one.index, seed) for seed, one in enumerate(group)))
                 label = f"a batch of hard images ({reasons})"
-                yield Probe(collate_samples(drawn), label, draws=draws)
+                yield Probe(framework().collate(drawn), label, draws=draws)
         if samples and is_thorough:
             yield from self._probes_without_boxes(samples[0])
 
     def _probes_without_boxes(self, sample: Any) -> Iterator[Probe]:
         trials = self._context.pipelines
         drawn = self._draw([pick for pick in self._picks if not pick.has_boxes][:1])
-        empty = drawn[0] if drawn and not _has_boxes(drawn[0]) else without_boxes(sample)
+        empty = (
+            drawn[0] if drawn and not _has_boxes(drawn[0]) else framework().without_boxes(sample)
+        )
         likelihood: Likelihood = "possible" if trials.may_give_empty_samples else "never"
         if trials.gives_empty_samples:
             likelihood = "certain"
         if self._real_size > 1:
             mixed = [empty, *[sample] * max(self._size - 1, 1)]
-            yield Probe(collate_samples(mixed), "an image with no boxes", likelihood)
+            yield Probe(framework().collate(mixed), "an image with no boxes", likelihood)
         # In a larger batch, it is too rare for every image to lack boxes.
         likelihood = likelihood if self._real_size <= 2 else "never"
-        yield Probe(collate_samples([empty] * self._size), "a batch with no boxes", likelihood)
+        yield Probe(framework().collate([empty] * self._size), "a batch with no boxes", likelihood)
 
     def _groups(self, is_thorough: bool) -> list[list[HardImage]]:
         extremes = [pick for pick in self._picks if pick.is_extreme]
@@ -162,7 +160,7 @@ class ModelRecorder(EngineHook):
         *,
         before_first_step: Callable[[], None],
     ) -> None:
-        self._runner, self._model = runner, runner.model.module
+        self._runner, self._model = runner, runner.detector
         self._batches, self._monitors, self._collector = batches, monitors, collector
         self._before_first_step = before_first_step
         self._has_user_code = has_user_code(self._model)
@@ -203,7 +201,9 @@ class ModelRecorder(EngineHook):
         step, snapshot = Step(probe.label, probe.likelihood == "certain"), Snapshot(self._model)
         snapshot.take()
         try:
-            self._forward_and_backward(self._runner.model.unpack(deepcopy(probe.batch)), step)
+            self._forward_and_backward(
+                self._runner.wrapped_model.unpack(deepcopy(probe.batch)), step
+            )
             require_finite(self._runner, {name: term.value for name, term in step.terms.items()})
         except Exception as error:
             self._report(error, probe)
@@ -214,7 +214,8 @@ class ModelRecorder(EngineHook):
             snapshot.restore()
 
     def _forward_and_backward(self, batch: dict[str, Any], step: Step) -> None:
-        if torch.is_tensor(images := batch.get("img")):
+        parts = framework().batch_parts(batch)
+        if torch.is_tensor(images := parts.get("img")):
             self._record.image_shape = tuple(images.shape[-3:])
         # On one shrunk batch, a sound term may have no gradient by chance. So it gets a few more.
         tried = [one for one in self._record.probes if one.flat is not None]
@@ -223,8 +224,8 @@ class ModelRecorder(EngineHook):
         first_only = measured(self._model, batch, self._record.measures)
         with recorded(self._model, step, tries_each_term=tries_each_term):
             measuring = nullcontext() if self._record.probes else first_only
-            with self._monitors.around_probe(batch), measuring:
-                loss = self._model.train_step(batch, self._runner.optimizer)["loss"]
+            with self._monitors.around_probe(parts), measuring:
+                loss = self._runner.loss_of(batch)
             if self._record.probes:
                 self._short_backward(loss, step)
             else:
@@ -247,9 +248,8 @@ class ModelRecorder(EngineHook):
         if probe.likelihood == "certain":
             self._record.has_crashed = True
             if is_in_place_fault(error) and not self._collector.has_seen(error):
-                batch = self._runner.model.unpack(deepcopy(probe.batch))
-                step = partial(self._model.train_step, batch, self._runner.optimizer)
-                self._collector.add(locate_in_place_faults(lambda: step()["loss"]))
+                batch = self._runner.wrapped_model.unpack(deepcopy(probe.batch))
+                self._collector.add(locate_in_place_faults(partial(self._runner.loss_of, batch)))
             images = some_of(dict.fromkeys(image_names(probe.batch)))
             self._collector.add_crash(error, f"With {probe.label}: {images}.", probe.draws)
         elif self._record.crash_without_boxes is None and not self._collector.has_seen(error):
@@ -262,7 +262,7 @@ def require_finite(runner: Any, terms: dict[str, float]) -> None:
     """After a backward pass."""
     if has_loss_scaler(runner):  # Random weights can overflow half precision.
         return
-    model, losses = runner.model.module, [name for name in terms if "loss" in name]
+    model, losses = runner.detector, [name for name in terms if "loss" in name]
     broken = with_non_finite_gradients(model.parameters())
     names = [name for name, parameter in model.named_parameters() if id(parameter) in broken]
     losses = [name for name in losses if not is_finite(terms[name])]

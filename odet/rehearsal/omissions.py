@@ -5,17 +5,18 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.hooks import RemovableHandle
 
-from odet.backends.mmdet2.hooks import why_hook_cannot_be_rehearsed
-from odet.backends.mmdet2.patches.checkpoints import NotDownloadedError
 from odet.config.extras import extras_of
+from odet.config.keys import keys
 from odet.config.sections import Section
 from odet.config.settings import resume_holders, resume_source
 from odet.diagnostics.findings import Finding, OdetError
 from odet.distributed.devices import computing_device
 from odet.distributed.ranks import is_main
+from odet.framework import framework
 from odet.rehearsal.collector import FindingCollector
 from odet.runtime.options import Options
 from odet.storage.checkpoints import Checkpoint
+from odet.storage.loading import NotDownloadedError
 from odet.storage.result_file import find_checkpoint
 from odet.virtual_gpu.device import is_virtual
 
@@ -114,7 +115,7 @@ def skipped_stages(root: Section, collector: FindingCollector, *, validates: boo
     """A rehearsal that left out a stage which the real run has must not end in a plain pass."""
     wanted = {
         "evaluate": validates,
-        **dict.fromkeys(("checkpoint", "resume"), root.get("checkpoint_config") is not None),
+        **dict.fromkeys(("checkpoint", "resume"), root.get(keys().checkpoint) is not None),
     }
     skipped = [name for name, is_wanted in wanted.items() if is_wanted]
     skipped = [name for name in skipped if not collector.has_entered(name)]
@@ -122,15 +123,15 @@ def skipped_stages(root: Section, collector: FindingCollector, *, validates: boo
         return []
     message = f"The run never came to these stages, so they are not tested: {', '.join(skipped)}."
     remedy = "Check that the schedule reaches an evaluation and a checkpoint, and what saves them."
-    return [Finding("skipped-stage", "warning", "runner", message, remedy)]
+    return [Finding("skipped-stage", "warning", keys().length, message, remedy)]
 
 
 def skip_unfit_hooks(root: Section, collector: FindingCollector) -> None:
-    owners = [(root, "custom_hooks"), *((log, "hooks") for log in root.sections("log_config"))]
-    for owner, name in owners:
-        reasons = {hook: why_hook_cannot_be_rehearsed(hook.values) for hook in owner.sections(name)}
+    for key in ("custom_hooks", keys().services):
+        hooks = root.sections(key)
+        reasons = {hook: framework().why_hook_cannot_be_rehearsed(hook.values) for hook in hooks}
         if any(reasons.values()):
-            owner.set(name, [hook.values for hook, reason in reasons.items() if not reason])
+            root.set(key, [hook.values for hook, reason in reasons.items() if not reason])
             for hook, why in reasons.items():
                 if why:
                     collector.not_tested(f"{hook.get('type')}: {why}")
@@ -169,7 +170,7 @@ def limits_of(root: Section, device: torch.device, options: Options) -> list[str
         "whether tensors are on the right device: the virtual GPU is off": device.type == "cpu"
         and options.device is None,
         "fp16: needs a GPU": changed & {"fp16", "amp_dtype"}
-        or any("Fp16" in kind for kind in types),
+        or any("Fp16" in kind or "Amp" in kind for kind in types),
         "mixed precision: this CPU has no bf16": "amp" in changed,
         "compilation: it takes minutes": "compile" in changed,
         "decoding on the GPU: needs a GPU": extras.fast_loader and on_cpu,
@@ -179,7 +180,7 @@ def limits_of(root: Section, device: torch.device, options: Options) -> list[str
         "CUDA's own kernels and NCCL: the GPU was a virtual one": is_virtual(device),
         "training on several devices: --nproc 2 rehearses it": not options.on_all_ranks,
         "NCCL: needs several GPUs": options.on_all_ranks and on_cpu,
-        "images at full size in the model": "img_scale" in changed,
+        "images at full size in the model": changed & set(keys().sizes),
         "when early stopping ends the run": extras.early_stopping,
         "the schedule past max_iters": extras.max_iters,
         "loading the best model at the end": extras.load_best_model_at_end,

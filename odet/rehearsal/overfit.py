@@ -10,9 +10,10 @@ import torch
 from torch.nn.utils import clip_grad_norm_
 from torchvision.ops import box_iou
 
-from odet.backends.mmdet2.state import all_groups
+from odet.data.detections import Detections
 from odet.diagnostics.findings import Finding
 from odet.diagnostics.tracebacks import describe
+from odet.engine.state import all_groups
 from odet.framework import framework
 from odet.rehearsal.collector import FindingCollector
 from odet.reporting.terminal import progress_counter
@@ -36,20 +37,10 @@ def _train(
     runner: Any, most_steps: int, advance: Callable[[], None], collector: FindingCollector
 ) -> tuple[list[float], float | None]:
     """The loss at each step, and the share of the boxes that the model finds in the end."""
-    batch = runner.data_batch = runner.train_loader.batch_at(0)
+    batch = runner.train_loader.batch_at(0)
     groups = all_groups(runner.optimizers.values())
-    rates = [group["lr"] for group in groups]
-    runner.model.train()
-    runner.mode, runner._max_iters = (
-        "train",
-        runner.max_iters or len(runner.train_loader) * runner.max_epochs,
-    )
-    for stage in (
-        "before_run",
-        "before_train_epoch" if runner.by_epoch else "before_epoch",
-        "before_train_iter",
-    ):
-        runner.call_hook(stage)
+    rates = [group.get("initial_lr", group["lr"]) for group in groups]
+    runner.start_first_step(batch)
     losses: list[float] = []
     found = None
     while len(losses) < most_steps and np.isfinite(losses[-1:]).all():
@@ -58,7 +49,7 @@ def _train(
         losses.append(_step(runner, batch))
         advance()
         if len(losses) % _EVALUATE_EVERY == 0 or len(losses) == most_steps:
-            found = _share_found(runner.model, batch, collector)
+            found = _share_found(runner.wrapped_model, batch, collector)
             if _fall(losses) >= _LOSS_FALL and (found is None or found >= _ENOUGH_FOUND):
                 break
     return losses, found
@@ -66,7 +57,7 @@ def _train(
 
 def _step(runner: Any, batch: Any) -> float:
     runner.model.zero_grad()
-    loss = runner.model.train_step(deepcopy(batch), runner.optimizer)["loss"]
+    loss = runner.loss_of(runner.wrapped_model.unpack(deepcopy(batch)))
     loss.backward()
     if clip_grad_norm_(runner.model.parameters(), _GRADIENT_NORM).isfinite():
         for optimizer in runner.optimizers.values():
@@ -82,7 +73,7 @@ def _fall(losses: list[float]) -> float:
 @torch.no_grad()
 def _share_found(model: Any, batch: Any, collector: FindingCollector) -> float | None:
     """Of the boxes, by twice as many of the best detections. None if it cannot be told."""
-    given = model.unpack(deepcopy(batch))
+    given = framework().batch_parts(unpacked := model.unpack(deepcopy(batch)))
     if not {"img", "img_metas", "gt_bboxes", "gt_labels"} <= given.keys():
         return None
     # Norm layers keep to the batch's statistics: their running ones lag far behind.
@@ -91,8 +82,7 @@ def _share_found(model: Any, batch: Any, collector: FindingCollector) -> float |
     for norm in norms:
         norm.train()
     try:
-        inputs = {"img": [given["img"]], "img_metas": [given["img_metas"]]}
-        results = framework().detect(model.module, inputs, rescale=False)
+        results = list(map(Detections.of, model.detect_in_training_batch(unpacked)))
     except Exception as error:  # It needs more than an image, or takes no training batch.
         cause = describe(error).splitlines()[0]
         collector.not_tested(f"what the overfitted model detects in its batch: it gave {cause}")
@@ -100,15 +90,11 @@ def _share_found(model: Any, batch: Any, collector: FindingCollector) -> float |
     finally:
         model.train()
     hits: list[bool] = []
-    for result, boxes, labels in zip(results, given["gt_bboxes"], given["gt_labels"], strict=True):
-        by_class = result[0] if isinstance(result, tuple) else result
-        if not isinstance(by_class, list):
-            return None
-        least = np.sort(np.vstack(by_class)[:, 4])[-2 * len(boxes) :].min(initial=np.inf)
+    for found, boxes, labels in zip(results, given["gt_bboxes"], given["gt_labels"], strict=True):
+        best = found.above(float(found.scores[: 2 * len(boxes)].min(initial=np.inf)))
         for label in labels.unique().tolist():
-            truth, detections = boxes[labels == label].cpu(), by_class[label]
-            best = detections[detections[:, 4] >= least, :4]
-            hits += (box_iou(truth, torch.from_numpy(best)) >= _IOU).any(dim=1).tolist()
+            truth, detections = boxes[labels == label].cpu(), best.boxes[best.labels == label]
+            hits += (box_iou(truth, torch.from_numpy(detections)) >= _IOU).any(dim=1).tolist()
     return mean(hits) if hits else None
 
 

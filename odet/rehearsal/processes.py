@@ -26,12 +26,18 @@ from odet.diagnostics.releases import is_stock_installed
 from odet.diagnostics.user_code import place
 from odet.distributed.spawn import start_method
 from odet.framework import setup
+from odet.project.generation import (
+    Generation,
+    choose_generation,
+    default_generation,
+    put_frameworks_on_path,
+)
 from odet.project.layout import FRAMEWORKS, own_copy
 from odet.project.sources import python_files
 from odet.rehearsal import run_rehearsal
 from odet.rehearsal.report import Outcome
 from odet.reporting.terminal import say, show_finding
-from odet.runtime.loading import config_name
+from odet.runtime.loading import config_name, file_and_generation
 from odet.runtime.options import Options
 
 _SECONDS_TO_CLEAN_UP = 10
@@ -41,7 +47,7 @@ _Stamps = dict[Path, tuple[int, int]]
 
 
 def rehearse_each(configs: Sequence[str], options: Options) -> Iterator[Outcome]:
-    """Call `import_all` first."""
+    _import_what_cannot_change(configs)
     namesakes: Counter[str] = Counter()
     for config in configs:
         namesakes[name := config_name(config)] += 1
@@ -50,24 +56,26 @@ def rehearse_each(configs: Sequence[str], options: Options) -> Iterator[Outcome]
             work_dir: Path | None = Path(shared, folder)
         else:
             work_dir = None if folder == name else default_work_dir(folder)
-        with _RehearsalProcess(is_quiet=True) as process:
-            yield process.rehearse(config, partial(replace, options, work_dir=work_dir))
+        with _RehearsalProcess(config, is_quiet=True) as process:
+            yield process.rehearse(partial(replace, options, work_dir=work_dir))
 
 
 def rehearse_on_each_save(
     config: str, options: Callable[[], Options], on_save: Callable[[], None]
 ) -> Iterator[Outcome]:
     """Never ends. `options` is called in each new process, because it may import the project."""
-    _import_what_cannot_change()
+    _import_what_cannot_change([config])
     stamps = None
     while True:
-        with _RehearsalProcess(is_quiet=False) as process:  # It gets ready while the user edits.
+        with _RehearsalProcess(
+            config, is_quiet=False
+        ) as process:  # It gets ready while the user edits.
             if stamps is not None:
                 say("\nWaiting for a file to be saved. Ctrl-C stops.", "bold")
                 say(f"\nSaved: {some_of(place(str(one)) for one in _next_saved(config, stamps))}")
                 on_save()
             stamps = _stamps(config, stamps or ())
-            yield process.rehearse(config, options)
+            yield process.rehearse(options)
 
 
 def import_all() -> None:
@@ -82,12 +90,23 @@ def import_all() -> None:
     import_module("torch._dynamo")  # Every optimizer imports it.
 
 
-def _import_what_cannot_change() -> None:
+def _import_what_cannot_change(configs: Sequence[str]) -> None:
     """A fork of a framework is the project's code, which each rehearsal must read anew."""
-    if is_stock_installed() and not any(map(own_copy, FRAMEWORKS)):
+    generations = set(map(_generation_of, configs)) - {None}
+    if is_shared := len(generations) == 1 and not any(map(own_copy, FRAMEWORKS)):
+        choose_generation(generations.pop(), configs[0])
+        put_frameworks_on_path()
+    if is_shared and is_stock_installed():
         import_all()
     else:
         import_module("torchvision")
+
+
+def _generation_of(config: str) -> Generation | None:
+    try:
+        return file_and_generation(config)[2] or default_generation()
+    except OdetError:  # The rehearsal reports what is wrong with the config.
+        return None
 
 
 def _stamps(config: str, earlier: Iterable[Path]) -> _Stamps:
@@ -115,12 +134,12 @@ def _next_saved(config: str, before: _Stamps) -> list[Path]:
 class _RehearsalProcess:
     """A process that imports what it can, waits for one config, and rehearses it."""
 
-    def __init__(self, *, is_quiet: bool) -> None:
+    def __init__(self, config: str, *, is_quiet: bool) -> None:
         context: Any = multiprocessing.get_context(start_method())
-        self._is_quiet, self._has_begun = is_quiet, False
+        self._config, self._is_quiet, self._has_begun = config, is_quiet, False
         self._pipe, self._other_end = context.Pipe()
         self._process = context.Process(
-            target=_serve, args=(self._other_end, os.getpid(), is_quiet)
+            target=_serve, args=(self._other_end, os.getpid(), config, is_quiet)
         )
 
     def __enter__(self) -> "_RehearsalProcess":
@@ -132,9 +151,9 @@ class _RehearsalProcess:
         self._process.terminate()
         self._process.join()
 
-    def rehearse(self, config: str, options: Callable[[], Options]) -> Outcome:
-        start, self._has_begun = time.perf_counter(), True
-        self._pipe.send((config, options))
+    def rehearse(self, options: Callable[[], Options]) -> Outcome:
+        config, start, self._has_begun = self._config, time.perf_counter(), True
+        self._pipe.send(options)
         # Not until the pipe closes: the loader workers of a killed process hold it open.
         while self._process.is_alive() and not self._pipe.poll(0.1):
             pass
@@ -146,7 +165,7 @@ class _RehearsalProcess:
         return Outcome(config, "fail", [death], time.perf_counter() - start, None)
 
 
-def _serve(pipe: Connection, parent: int, is_quiet: bool) -> None:
+def _serve(pipe: Connection, parent: int, config: str, is_quiet: bool) -> None:
     if is_quiet:
         # The log file has it all. Python's streams go too: on a Windows console, they bypass files.
         sys.stdout = sys.stderr = nowhere = Path(os.devnull).open("w", encoding="utf-8")  # noqa: SIM115
@@ -155,11 +174,11 @@ def _serve(pipe: Connection, parent: int, is_quiet: bool) -> None:
     # Python would take the bytecode of a file for that of a second save in the same second.
     sys.dont_write_bytecode = True
     with suppress(KeyboardInterrupt):  # The parent says so.
-        _import_what_cannot_change()
+        _import_what_cannot_change([config])
         while not pipe.poll(1):
             if os.getppid() != parent:
                 return
-        (config, options), start = pipe.recv(), time.perf_counter()
+        options, start = pipe.recv(), time.perf_counter()
         try:
             pipe.send(Outcome.of(config, run_rehearsal(config, options()), start))
         except OdetError as error:

@@ -15,10 +15,11 @@ from odet.config.differences import (
     setting,
 )
 from odet.config.extras import SECTION
+from odet.config.keys import SPLITS, keys
 from odet.config.load import with_references_filled
 from odet.config.origins import Origins
 from odet.config.sections import ABSENT, Section, plain, same
-from odet.config.splits import datasets, sources, wrapped
+from odet.config.splits import datasets, metrics, sources, wrapped
 from odet.diagnostics.user_code import is_user_function, place, user_classes_of
 from odet.framework import ComponentRole, RegistryName
 
@@ -27,9 +28,11 @@ _COMPARED = (
     *("model", "train_cfg", "test_cfg", "data", "fp16", "optimizer", "optimizer_config"),
     *("lr_config", "momentum_config", "runner", "workflow", "evaluation", "checkpoint_config"),
     *("log_config", "custom_hooks", "load_from", "odet_config"),
+    *("train_dataloader", "val_dataloader", "val_cfg", "val_evaluator", "optim_wrapper"),
+    *("param_scheduler", "default_hooks", "log_processor"),
 )
 _OPTIONAL = ("fp16", "momentum_config", "custom_hooks", "load_from", SECTION)
-_DATASET_OPTIONS = ("filter_empty_gt", "test_mode", "samples_per_gpu")
+_DATASET_OPTIONS = ("filter_empty_gt", "filter_cfg", "test_mode", "samples_per_gpu")
 _CLASS_COUNTS = ("num_classes", "num_things_classes", "num_stuff_classes")
 _REGISTRIES_OF_MODELS: tuple[RegistryName, ...] = ("model", "assigner", "sampler", "coder")
 _NEEDED_TRANSFORMS: tuple[ComponentRole, ...] = (
@@ -50,6 +53,7 @@ def changes_from_relatives(root: Section, origins: Origins) -> Iterator[list[Dif
         theirs = _on_our_data(Section(with_references_filled(plain(relative), {})), root)
         # A base may be only a model or only a schedule.
         names = [name for name in _COMPARED if name in theirs or name in _OPTIONAL]
+        names = [name for name in names if name in keys().top_level]
         ours, others = ({n: one[n] for n in names if n in one} for one in (root.values, theirs))
         if SECTION in ours:  # Each of odet's own settings is then a difference by itself.
             others.setdefault(SECTION, {})
@@ -63,7 +67,7 @@ def _on_our_data(relative: Section, ours: Section) -> Mapping[str, Any]:
         for part in relative.walk("model") if counts else ():
             if name in part.values:
                 part.values[name] = counts.get(part.key, [*counts.values()][-1])
-    data = Section({"data": plain(ours.get("data", {}))})
+    data = Section({name: plain(ours.get(name, {})) for name in keys().data})
     for split in ("train", "val"):
         own, other = (
             [part for part in datasets(one, split) if part.get("pipeline")]
@@ -74,9 +78,13 @@ def _on_our_data(relative: Section, ours: Section) -> Mapping[str, Any]:
         for mine, theirs in zip(own, other, strict=True) if len(own) == len(other) else ():
             for name in ("pipeline", *_DATASET_OPTIONS):
                 setting((), theirs.values.get(name, ABSENT)).apply(mine.values, name)
-    for name, value in relative.get("data", {}).items():
-        if name not in ("train", "val", "test"):
-            data.values["data"][name] = value
+    for holder in keys().data:
+        for name, value in relative.get(holder, {}).items():
+            if name not in (*SPLITS, "dataset"):
+                data.values[holder][name] = value
+    for mine, theirs in zip(metrics(ours), metrics(relative), strict=False):
+        if "ann_file" in theirs.values:
+            theirs.values["ann_file"] = mine.get("ann_file")
     return {**relative.values, **data.values}
 
 
@@ -95,7 +103,7 @@ def other_dataset_class(root: Section, origins: Origins) -> list[Difference]:
 
 def optional_parts(root: Section) -> list[Difference]:
     """What can be taken out of any config: hooks, augmentations, and the user's own methods."""
-    hooks = [*root.sections("custom_hooks"), *root.sections("log_config.hooks")[1:]]
+    hooks = [*root.sections("custom_hooks"), *root.sections(keys().services)[1:]]
     steps = [step for split in ("train", "val") for step in _steps(root, split)]
     optional = [
         one for one in steps if not any(has_role(one.values, r) for r in _NEEDED_TRANSFORMS)
@@ -153,7 +161,8 @@ def _with_method(part: Section, cls: type, name: str, method: Any) -> Edit:
 def milder_changes(root: Section, key: str) -> list[Difference]:
     """For the hook or the transform at `key`: other priorities, and its settings' defaults."""
     hooks = root.sections("custom_hooks")
-    part = next((one for one in (*hooks, *root.walk("data")) if one.key == key), None)
+    of_data = (one for name in keys().data for one in root.walk(name))
+    part = next((one for one in (*hooks, *of_data) if one.key == key), None)
     if part is None:
         return []
     path, name = path_of(key), part.get("type")

@@ -34,7 +34,10 @@ Result = TypeVar("Result")
 _SIZE_ERRORS = (RuntimeError, ValueError, AssertionError, IndexError, ArithmeticError)
 _SIZE_CODES = ("non-finite-loss", "empty-split")
 # The functions that shrinking affects: the model's passes, and the making of a batch.
-_SHRUNK_FUNCTIONS = {"train_step", "val_step", "forward_test", "__getitem__", "collate"}
+_SHRUNK_FUNCTIONS = {
+    *("train_step", "loss_of", "val_step", "forward_test", "test_step"),
+    *("__getitem__", "collate"),
+}
 _LARGER_SIDE, _LARGER_BATCH = 384, 8
 
 

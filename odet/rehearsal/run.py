@@ -9,12 +9,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from odet.backends.mmdet2.build import build_config_hooks
-from odet.backends.mmdet2.datasets import build_datasets, label_names
-from odet.backends.mmdet2.loader import build_loader
-from odet.backends.mmdet2.patches.checkpoints import absent_weights_skipped
-from odet.backends.mmdet2.patches.datasets import limit_redraws
-from odet.backends.mmdet2.speed.precision import uses_fp16
 from odet.checks import run_checks
 from odet.checks.data.configured import read_configured
 from odet.checks.data.report import DecodingBudget
@@ -27,11 +21,13 @@ from odet.config.budgets import budgets_of
 from odet.config.load import Loaded
 from odet.config.settings import scale_learning_rate
 from odet.config.splits import missing_paths, used_splits
-from odet.data.built_datasets import built_sources
+from odet.data.built_datasets import built_sources, label_names
 from odet.data.images import CACHE_FILE, users_cache
 from odet.diagnostics.findings import Finding, OdetError, UsageError
 from odet.diagnostics.tracebacks import first_cause, log_traceback
 from odet.distributed.ranks import from_main, is_main
+from odet.engine.speed.precision import uses_fp16
+from odet.framework import framework
 from odet.inference.export import require_exportable
 from odet.project.notes import take_notes
 from odet.rehearsal import omissions, script
@@ -53,6 +49,7 @@ from odet.rehearsal.trials import losses_at_real_size, recurs_at_real_size
 from odet.reporting.terminal import progress_counter, say
 from odet.runtime.options import Options
 from odet.storage.checkpoints import Checkpoint
+from odet.storage.loading import absent_weights_skipped
 from odet.training.folder import RunFolder
 from odet.training.start import refuse_to_lose_a_run
 from odet.virtual_gpu.device import is_virtual
@@ -129,7 +126,7 @@ def check_config(rehearsal: Rehearsal) -> Iterator[Finding]:
     require_trainable(root, used_splits(cfg))
     require_class_lists(root, used_splits(cfg))
     scale_learning_rate(root, rehearsal.options.world_size or 1)
-    for build_hook in build_config_hooks(cfg, rehearsal.device):
+    for build_hook in framework().build_config_hooks(cfg, rehearsal.device):
         with rehearsal.collector.catching_crashes():
             build_hook()
     if is_main():
@@ -186,15 +183,17 @@ def check_pipelines(rehearsal: Rehearsal) -> Iterator[Finding]:
             datasets, steps = rehearsal.scripted.full_size_data(root, cfg, rehearsal.work_dir)
             require_usable(datasets)
         else:
-            require_usable(datasets := build_datasets(cfg))
+            require_usable(datasets := framework().build_datasets(cfg))
             ranks = 0, context.world_size or 1
             steps = (
-                len(build_loader(cfg, "train", datasets.train, ranks)) if has_training_data else 0
+                len(framework().build_loader(cfg, "train", datasets.train, ranks))
+                if has_training_data
+                else 0
             )
         if has_training_data:
             context.steps_per_epoch = steps
         for source in built_sources(datasets.train):
-            limit_redraws(source)
+            framework().limit_redraws(source)
         context.datasets = datasets
         context.pipelines = record_pipelines(root, context)
         rehearsal.report.images = augmented_images(context.pipelines, label_names(datasets.train))
@@ -229,11 +228,12 @@ def train(attempt: Attempt) -> Iterator[Finding]:
     """Take the runner through the whole schedule. It evaluates and saves on the way."""
     shared, context, collector = attempt.rehearsal, attempt.context, attempt.collector
     runner, batches = attempt.runner, None
-    # Without an optimizer hook the model makes its own backward passes, and cannot be probed.
     if not runner.train_loader.takes_any_images:
         context.not_tested("the model on hard images: the project has its own way to make batches")
-    elif shared.has_datasets and runner.optimizer_hook:
+    elif shared.has_datasets and runner.can_be_probed:
         batches = HardBatches(context, attempt.root, attempt.datasets, attempt.scale.batch_size)
+    elif not runner.can_be_probed:
+        context.not_tested("the model on hard images: it makes its own backward passes")
     plan, monitors = plan_for(runner, attempt.root, shared.schedule), Monitors(runner)
 
     def check_weights() -> None:  # Not sooner, because a hook may replace what was loaded.

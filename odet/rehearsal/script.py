@@ -4,20 +4,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from odet.backends.mmdet2.adoption import datasets_of
-from odet.backends.mmdet2.debug_flags import confine_outputs
-from odet.backends.mmdet2.log import logging_to
-from odet.backends.mmdet2.patches.checkpoints import absent_weights_skipped
-from odet.backends.mmdet2.script import StartedRun, config_of, start_run
 from odet.config.load import Loaded, copy_config, make_config
 from odet.config.sections import Section, plain
 from odet.config.settings import resume_holders
 from odet.data.built_datasets import Datasets
-from odet.framework import Config
+from odet.engine.debug_flags import confine_outputs
+from odet.engine.log import logging_to
+from odet.framework import Config, framework
 from odet.project.notes import take_notes
 from odet.project.script import Script
 from odet.rehearsal.collector import FindingCollector
 from odet.rehearsal.omissions import skip_absent_weights, skip_unfit_hooks
+from odet.storage.loading import absent_weights_skipped
 
 LIMITS = (
     "settings that nothing reads: a script may read any",
@@ -38,13 +36,14 @@ class ScriptedRun:
     @classmethod
     def read(cls, script: Script) -> Self:
         with logging_to(None, "INFO"):
-            return cls(script, *config_of(script))
+            return cls(script, *framework().config_of_script(script))
 
     def loaded(self) -> Loaded:
-        return Loaded(make_config(plain(self.written), self.file), take_notes())
+        framework().complete_config(Section(values := plain(self.written)))
+        return Loaded(make_config(values, self.file), take_notes())
 
-    def start(self, cfg: Config) -> StartedRun:
-        return start_run(self.script, self.written, Section.of(cfg).values)
+    def start(self, cfg: Config) -> Any:
+        return framework().adoption.start_run(self.script, self.written, Section.of(cfg).values)
 
     def full_size_data(
         self, rehearsed: Section, cfg: Config, work_dir: Path
@@ -63,7 +62,7 @@ class ScriptedRun:
         with absent_weights_skipped(lambda name, why: None):
             started = self.start(cfg)
         _take_length(rehearsed, started.runner)
-        return datasets_of(started, self.script), len(started.loaders[0])
+        return framework().adoption.datasets_of(started, self.script), len(started.loaders[0])
 
 
 def _take_length(root: Section, runner: Any) -> None:

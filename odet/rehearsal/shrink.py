@@ -5,7 +5,14 @@ from dataclasses import dataclass
 
 import torch
 
-from odet.backends.mmdet2.debug_flags import (
+from odet.config.components import user_classes_in
+from odet.config.extras import extras_of, set_extra
+from odet.config.keys import keys
+from odet.config.sections import Section, flatten
+from odet.config.settings import SCORE_THRESHOLDS, limit_workers
+from odet.config.splits import LARGEST_STRIDE, longest_side, scale_sizes, sources
+from odet.distributed.devices import computing_device
+from odet.engine.debug_flags import (
     SMALL_BATCH,
     apply_flags,
     local_norms,
@@ -13,13 +20,7 @@ from odet.backends.mmdet2.debug_flags import (
     set_debug_defaults,
     smaller_batch_size,
 )
-from odet.backends.mmdet2.speed.precision import cpu_has_bf16
-from odet.config.components import user_classes_in
-from odet.config.extras import extras_of, set_extra
-from odet.config.sections import Section, flatten
-from odet.config.settings import SCORE_THRESHOLDS
-from odet.config.splits import LARGEST_STRIDE, longest_side, scale_sizes, sources
-from odet.distributed.devices import computing_device
+from odet.engine.speed.precision import cpu_has_bf16
 from odet.flags import Debug, environment_restored, flags_on, set_default
 from odet.virtual_gpu.device import is_virtual
 
@@ -63,7 +64,7 @@ def shrink(root: Section, scale: Scale, device: torch.device, users_flags: list[
     if scale.has_few_boxes and Debug.LESS_BBOXES:
         _shrink_queries(root)
     shrink_images(root, scale.long_side)
-    _use_one_worker(root)
+    limit_workers(root, 1)  # One shows what goes wrong in workers; more only cost time.
     keep_weak_detections(root)
     _skip_slow_starts(root, device)
 
@@ -115,18 +116,12 @@ def _loads_a_head(root: Section) -> bool:
     return any("backbone" not in key and key != "model.pretrained" for key in in_use)
 
 
-def _use_one_worker(root: Section) -> None:
-    """One worker shows what goes wrong in workers; more only cost time."""
-    for data in root.sections("data"):
-        loaders = [data, *data.sections("train_dataloader"), *data.sections("val_dataloader")]
-        for section in loaders:
-            section.cap("workers_per_gpu", 1)
-
-
 def _skip_slow_starts(root: Section, device: torch.device) -> None:
     extras = extras_of(root)
     if extras.compile:
         set_extra(root, "compile", False)
+    if "compile" in keys().top_level and root.get("compile"):
+        root.set("compile", False)
     if extras.uses_amp and device.type == "cpu" and not cpu_has_bf16():
         set_extra(root, "amp", False)
 

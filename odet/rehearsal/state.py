@@ -14,20 +14,6 @@ from typing import Any
 import torch
 from torch import distributed
 
-from odet.backends.mmdet2.adoption import adopt, datasets_of
-from odet.backends.mmdet2.build import build_runner
-from odet.backends.mmdet2.datasets import build_datasets
-from odet.backends.mmdet2.debug_flags import confine_outputs
-from odet.backends.mmdet2.early_stopping import EarlyStoppingHook
-from odet.backends.mmdet2.initial_weights import (
-    load_by_class_name,
-    load_initial_weights,
-    read_initial_weights,
-)
-from odet.backends.mmdet2.log import logging_to
-from odet.backends.mmdet2.patches.checkpoints import NotDownloadedError, absent_weights_skipped
-from odet.backends.mmdet2.patches.norms import unsynchronise
-from odet.backends.mmdet2.runner import Runner
 from odet.checks.context import Context
 from odet.checks.model.measures import Measures
 from odet.checks.requirements import require_usable
@@ -38,8 +24,14 @@ from odet.config.splits import longest_side, sources
 from odet.data.built_datasets import Datasets
 from odet.distributed.devices import choose_device
 from odet.distributed.ranks import from_main, is_main
+from odet.engine.build import Build
+from odet.engine.debug_flags import confine_outputs
+from odet.engine.initial_weights import load_by_class_name, load_initial_weights
+from odet.engine.log import logging_to
+from odet.engine.norms import unsynchronise
+from odet.engine.runner import Runner
 from odet.flags import flags_on
-from odet.framework import Config
+from odet.framework import Config, framework
 from odet.rehearsal import omissions
 from odet.rehearsal.collector import FindingCollector
 from odet.rehearsal.fast_forward.hook_crashes import HookCrashes
@@ -53,6 +45,7 @@ from odet.rehearsal.shrink import Scale, shrink, shrink_for_script
 from odet.runtime.options import Options
 from odet.runtime.session import as_one_job, ending_together, process_settings
 from odet.storage.checkpoints import Checkpoint, load_all_weights
+from odet.storage.loading import NotDownloadedError, absent_weights_skipped
 from odet.storage.workspace import Workspace, workspace_for
 from odet.virtual_gpu.device import active_gpu, is_virtual
 
@@ -178,7 +171,7 @@ class Attempt:
 
     def build_datasets(self) -> None:
         if not self.rehearsal.scripted:  # A script builds them with each runner.
-            self.datasets = build_datasets(self.cfg)
+            self.datasets = framework().build_datasets(self.cfg)
             require_usable(self.datasets)
 
     def build_runner(self, *, fast_forwards: bool = True) -> Any:
@@ -191,25 +184,29 @@ class Attempt:
             self._has_changed_datasets = False
         if not distributed.is_initialized():  # MMCV's SyncBN cannot even be built without ranks.
             unsynchronise()
-        base = FastForwardRunner if fast_forwards else Runner
+        build = Build(
+            base=FastForwardRunner if fast_forwards else Runner,
+            mirror_of=shared.workspace.mirror_of,
+            timestamp=Path(LOG_FILE).stem,
+            steps_per_epoch=shared.schedule.steps_per_epoch,
+            stands_for_ranks=(shared.options.world_size or 1) > 1,
+        )
         with absent_weights_skipped(self.go_without):
             if scripted := shared.scripted:
-                run, script = scripted.start(self.cfg), scripted.script
-                self.datasets = datasets_of(run, script)
-                runner = adopt(
-                    run, script, self.cfg, shared.device, base, self.collector.not_tested
+                run, script, adoption = (
+                    scripted.start(self.cfg),
+                    scripted.script,
+                    framework().adoption,
+                )
+                self.datasets = adoption.datasets_of(run, script)
+                runner = adoption.adopt(
+                    run, script, self.cfg, shared.device, build, self.collector.not_tested
                 )
             else:
-                mirror_of = shared.workspace.mirror_of
-                runner = build_runner(self.cfg, self.datasets, shared.device, mirror_of, base)
+                runner = framework().build_runner(self.cfg, self.datasets, shared.device, build)
         if not self.has_all_weights:
             omissions.fit_frozen_norms(runner.model)
-        runner.timestamp = Path(LOG_FILE).stem
-        runner.train_loader.steps_per_epoch = shared.schedule.steps_per_epoch
-        runner.guard.saves_replay = False
-        for hook in runner.hooks:
-            if isinstance(hook, EarlyStoppingHook):
-                hook.is_heeded = False
+        runner.guard.saves_replay = runner.heeds_metrics = False
         return runner
 
     def go_without(self, weights: str, why: Exception) -> None:
@@ -222,7 +219,7 @@ class Attempt:
         """With the weights that the real run starts from, as far as they are on this machine."""
         runner = self.build_runner(fast_forwards=fast_forwards)
         if self.context.resumed_from is not None:
-            load_all_weights(runner.model.module, self.context.resumed_from)
+            load_all_weights(runner.detector, self.context.resumed_from)
         elif self.cfg.get("load_from") and not self.rehearsal.scripted:
             try:
                 load_initial_weights(runner, self.cfg)
@@ -231,7 +228,9 @@ class Attempt:
                     f"the weights {weights}, which load_from does not replace"
                 )
                 omissions.fit_frozen_norms(runner.model)
-                load_by_class_name(runner, self.cfg, read_initial_weights(self.cfg.load_from))
+                load_by_class_name(
+                    runner, self.cfg, framework().read_initial_weights(self.cfg.load_from)
+                )
         return runner
 
     def new_recorder(
@@ -329,9 +328,12 @@ def _work_dir_without_leftovers(folder: Path, saved: set[Path]) -> Iterator[Path
         folder /= _SPARE_FOLDER
     earlier = set(folder.rglob("*.pth"))
     (folder / f"{LOG_FILE}.json").unlink(missing_ok=True)
+    for log in (folder / Path(LOG_FILE).stem).glob("vis_data/*.json"):  # MMEngine's.
+        log.unlink()
     try:
         yield folder
     finally:
         inside = {file for file in saved if file.is_relative_to(folder.absolute())}
         for file in (set(folder.rglob("*.pth")) - earlier) | inside:
             file.unlink(missing_ok=True)
+        (folder / "last_checkpoint").unlink(missing_ok=True)  # MMEngine's names a deleted one.

@@ -13,17 +13,18 @@ from enum import IntEnum
 from itertools import cycle, islice
 from typing import Any
 
-from odet.backends.mmdet2.build import build_config_hooks
-from odet.backends.mmdet2.hooks import EngineHook
 from odet.checks.model.measures import Measures, measured
 from odet.checks.pipeline.provenance import BatchTracer
 from odet.checks.pipeline.sampling import redraw
 from odet.config.load import make_config
 from odet.config.sections import plain
-from odet.config.settings import loader_settings
+from odet.config.settings import batch_size
+from odet.config.splits import outermost
 from odet.data.built_datasets import lend_pipelines
 from odet.diagnostics.bisection import Result
 from odet.diagnostics.tracebacks import as_fault, log_traceback
+from odet.engine.hooks import EngineHook
+from odet.framework import framework
 from odet.rehearsal.collector import CrashKey, FindingCollector, RecordedCrash, crash_key
 from odet.rehearsal.fast_forward.plan import Schedule, plan_for
 from odet.rehearsal.fast_forward.runner import Crash
@@ -120,7 +121,7 @@ class Trial:
             self._drawn_again(attempt)
             return
         if not self.rehearsal.scripted:
-            for build_hook in build_config_hooks(attempt.cfg, self.rehearsal.device):
+            for build_hook in framework().build_config_hooks(attempt.cfg, self.rehearsal.device):
                 build_hook()
         runner = attempt.prepare_runner()
         if self.step is Step.BUILD:
@@ -137,7 +138,7 @@ class Trial:
         plan = plan_for(runner, attempt.root, schedule)
         hooks: list[EngineHook] = [attempt.new_recorder()]
         if self.step is Step.BATCH:
-            goes_back = self.crash is not None and "train_step" not in self.crash.functions
+            goes_back = self.crash is not None and self.crash.is_past_the_loss
             hooks.append(_OneBatch(self._drawn_again(attempt), outcome, attempt, traces, goes_back))
         last = [self.crash.step] if self.crash and self.crash.step is not None else []
         way = plan.thinned(step - back for step in last for back in (0, 1))
@@ -157,13 +158,13 @@ class Trial:
         if not draws or not hasattr(attempt, "datasets"):
             return None
         if self.crash and self.step is Step.BATCH and not self.scale.has_few_boxes:
-            size = loader_settings(attempt.root, "train")["samples_per_gpu"]  # It was shrunk too.
+            size = batch_size(attempt.root)  # It was shrunk too.
             repeated = islice(
                 cycle(draws.indexes_and_seeds), max(size, len(draws.indexes_and_seeds))
             )
             draws = replace(draws, indexes_and_seeds=tuple(repeated))
         real, small = (getattr(one, draws.split) for one in (context.datasets, attempt.datasets))
-        lend_pipelines(attempt.root.sections(f"data.{draws.split}"), small, real)
+        lend_pipelines(outermost(attempt.root, draws.split), small, real)
         return redraw(real, draws)
 
 
@@ -216,16 +217,16 @@ class _OneBatch(EngineHook):
     needs_gradients: bool
 
     def before_real_step(self, runner: Any) -> None:
-        model, tracer = runner.model.module, BatchTracer()
-        batch = runner.model.unpack(deepcopy(self.batch or runner.data_batch))
+        model, tracer = runner.detector, BatchTracer()
+        batch = runner.wrapped_model.unpack(deepcopy(self.batch or runner.data_batch))
         tracer.note_batch(batch)
         try:
             with measured(model, batch, self.outcome.measures), ExitStack() as stack:
                 if self.traces:
                     stack.enter_context(tracer)
-                loss = model.train_step(batch, runner.optimizer)["loss"]
+                loss = runner.loss_of(batch)
             self._require_finite(runner)
-            if runner.optimizer_hook and self.needs_gradients:
+            if runner.can_be_probed and self.needs_gradients:
                 loss.backward()
                 self._require_finite(runner)
         except Exception as error:

@@ -1,16 +1,19 @@
 """Compare runs: which is best, in which classes, and how their configs differ."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from os.path import normpath
+from pathlib import Path
 from typing import Any, Self
 
 from odet.config.dump import value_text
-from odet.config.sections import ABSENT, compare, lookup
+from odet.config.generations import generation_of_values
+from odet.config.keys import KEYS, SPLITS, Keys
+from odet.config.sections import ABSENT, Change, Section, compare, lookup, plain
 from odet.reporting.run_files import Reading, Run, sign_of
 
-_NOT_COMPARED = ("work_dir", "gpu_ids", "auto_resume")
-_VALIDATION_DATA = ("ann_file", "folder_split")
+_NOT_COMPARED = ("work_dir", "gpu_ids", "auto_resume", "resume", "launcher")
 _DIGITS = 3  # As on the page. Runs that agree in these are tied.
 
 
@@ -46,11 +49,7 @@ class Standings:
             for run in runs
             if run.analysis
         }
-        sources = {
-            repr([lookup(run.history.config, ["data", "val", key]) for key in _VALIDATION_DATA])
-            for run in runs
-            if "data" in run.history.config
-        }
+        sources = {_validation_source(run.history.config) for run in runs} - {""}
         # One dataset may have two paths, so the paths count only where the sizes are unknown.
         return len(sizes) > 1 or (len(sources) > 1 and not all(run.analysis for run in runs))
 
@@ -95,16 +94,80 @@ class ClassComparison:
         return cls(metric, analysed, rows)
 
 
-def config_differences(configs: list[dict[str, Any]]) -> Iterator[tuple[str, list[str]]]:
+def _validation_source(config: dict[str, Any]) -> str:
+    """The annotations of the validation split, alike in both generations. Empty if unknown."""
+    root, found = Section(config), []
+    for keys in KEYS.values():
+        for dataset in root.walk(keys.dataset("val")):
+            files = dataset.get("ann_file") or []
+            for file in files if isinstance(files, list | tuple) else [files]:
+                found.append(normpath(Path(str(dataset.get("data_root") or ""), str(file))))
+            if split := dataset.get("folder_split"):
+                found.append(repr(split))
+    return "\n".join(found)
+
+
+def mixes_generations(configs: list[dict[str, Any]]) -> bool:
+    return set(map(generation_of_values, configs)) >= set(KEYS)
+
+
+def config_differences(configs: list[dict[str, Any]]) -> list[tuple[str, list[str]]]:
     """Each key on which the runs disagree, with each run's value."""
     known = [{k: v for k, v in one.items() if k not in _NOT_COMPARED} for one in configs]
+    if is_mixed := mixes_generations(configs):
+        known = [_with_keys_of_3(one) if generation_of_values(one) == 2 else one for one in known]
     first = next(filter(None, known), {})
     changes = [{one.key: one for one in compare(first, other)} if other else {} for other in known]
-    for key in Counter(key for own in changes for key in own):
-        before = next(own[key].before for own in changes if key in own)
-        values = (own[key].after if key in own else before for own in changes)
-        texts = ("unset" if value is ABSENT else value_text(value) for value in values)
-        yield (
-            key,
-            [text if config else "unknown" for text, config in zip(texts, configs, strict=True)],
-        )
+    befores = {key: change.before for own in changes for key, change in own.items()}
+    rows = [
+        (key, [_text_at(key, one, own, before) for one, own in zip(known, changes, strict=True)])
+        for key, before in befores.items()
+    ]
+    return sorted(rows, key=lambda row: _rank_across_generations(row[0])) if is_mixed else rows
+
+
+def _text_at(key: str, config: dict[str, Any], changes: dict[str, Change], before: Any) -> str:
+    """`changes` lead from the first config, whose value is `before`, to this one."""
+    if not config:
+        return "unknown"
+    if key in changes:
+        value = changes[key].after
+    elif any(_is_within(key, other) or _is_within(other, key) for other in changes):
+        value = lookup(config, key.split("."))
+    else:
+        value = before
+    return "unset" if value is ABSENT else value_text(value)
+
+
+def _is_within(key: str, section: str) -> bool:
+    return f"{key}.".startswith(f"{section}.")
+
+
+def _common_settings(keys: Keys) -> list[str]:
+    """Those that mean the same in both generations, in an order that both share."""
+    return [
+        *map(keys.dataset, SPLITS),
+        *(keys.batch_size, keys.val_batch_size, keys.workers, keys.persistent_workers),
+        *(f"{keys.optimizer_builder}.{name}" for name in ("constructor", "paramwise_cfg")),
+        *(keys.optimizer, keys.accumulated_steps),
+        *(f"{keys.length}.{name}" for name in ("max_epochs", "max_iters")),
+        f"{keys.evaluation_schedule}.{keys.evaluation_interval}",
+        *(f"{hook}.interval" for hook in (keys.checkpoint, keys.log)),
+    ]
+
+
+def _with_keys_of_3(config: dict[str, Any]) -> dict[str, Any]:
+    root = Section(plain(config))
+    for old, new in zip(_common_settings(KEYS[2]), _common_settings(KEYS[3]), strict=True):
+        if (value := root.get(old)) is not None:
+            root.drop(old)
+            root.set(new, value)
+    return {name: value for name, value in root.values.items() if value != {}}
+
+
+def _rank_across_generations(key: str) -> int:
+    """The model and the common settings are first, and those of one generation are last."""
+    if any(_is_within(key, one) for one in ("model", *_common_settings(KEYS[3]))):
+        return 0
+    own = (name for keys in KEYS.values() for name in keys.own_settings)
+    return 2 if any(_is_within(key, name) for name in own) else 1

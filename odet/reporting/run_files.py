@@ -3,23 +3,27 @@
 import json
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from odet.config.dump import literal_config
-from odet.config.sections import lookup
 from odet.diagnostics.findings import UsageError, path_remedy
+from odet.reporting.logs import (
+    Entry,
+    estimate_steps_per_epoch,
+    find_logs,
+    read_config,
+    read_log,
+    without_prefix,
+)
 from odet.storage.files import require_known_version
 from odet.storage.mount import retried
 from odet.storage.result_file import read_result
 
 ANALYSIS_FILE = "analysis.json"
 ANALYSIS_VERSION = 1
-
-_NOT_PLOTTED = ("epoch", "iter", "step", "memory", "time", "data_time")
 
 Record = dict[str, Any]
 Series = dict[str, list[tuple[float, float]]]
@@ -35,18 +39,27 @@ class History:
     """None for an iteration-based run."""
     training: Series = field(default_factory=lambda: defaultdict(list))
     metrics: Series = field(default_factory=lambda: defaultdict(list))
+    last_step: float = 0
+    """The last training step that has been logged."""
 
-    def add(self, step: float, record: Record) -> None:
-        is_training = record.get("mode") == "train"
-        series = self.training if is_training else self.metrics
-        for name, value in record.items():
-            is_plotted = name not in _NOT_PLOTTED and (is_training or name != "lr")
-            if is_plotted and isinstance(value, int | float):
-                series[name].append((step, value))
+    def add(self, entry: Entry) -> None:
+        series = self.training if entry.is_training else self.metrics
+        for name, value in entry.values.items():
+            series[name].append((entry.step, value))
+        if entry.is_training:
+            self.last_step = entry.step
 
-    def forget_from(self, step: float) -> None:
-        for points in (*self.training.values(), *self.metrics.values()):
-            points[:] = [point for point in points if point[0] < step]
+    def forget_from(self, entry: Entry) -> None:
+        """Drop that entry and all that follow it. An evaluation follows its training step."""
+        for points in self.metrics.values():
+            points[:] = [point for point in points if point[0] < entry.step]
+        end = entry.step + (not entry.is_training)
+        for points in self.training.values():
+            points[:] = [point for point in points if point[0] < end]
+
+    def name_of(self, metric: str) -> str:
+        """The name here of a metric that the result file gives with its evaluator's prefix."""
+        return metric if metric in self.metrics else without_prefix(metric)
 
     def values_of(self, metric: str) -> list[tuple[float, float]]:
         """Its finite values. COCO evaluation gives -1 where no object has that size."""
@@ -77,9 +90,14 @@ class Run:
     analysis: Record
 
     @property
+    def main_metric(self) -> str:
+        """The one by which odet has chosen the best model. Empty if there is none."""
+        return self.history.name_of(self.result.get("metric") or "")
+
+    @property
     def metrics(self) -> list[str]:
         """The names of those that have a value, with the run's main metric first."""
-        names = dict.fromkeys([self.result.get("metric") or "", *self.history.metrics])
+        names = dict.fromkeys([self.main_metric, *sorted(self.history.metrics, key=is_of_class)])
         return [name for name in names if self.best_of(name)]
 
     @property
@@ -88,7 +106,7 @@ class Run:
 
     def best_of(self, metric: str) -> Reading | None:
         saved = self.result.get("models", {}).get("best", {})
-        if metric == self.result.get("metric") and saved.get("score") is not None:
+        if metric == self.main_metric and saved.get("score") is not None:
             return Reading(metric, saved["score"], saved.get("iter"))
         points = self.history.values_of(metric)
         if not points:
@@ -111,13 +129,19 @@ class Run:
         models = self.result.get("models", {}).values()
         step = self.analysis["iter"]
         found = [one.get("class_ap") or {} for one in models if one.get("iter") == step]
-        return class_ap_of(self.analysis, found[0] if found else {})
+        evaluated = found[0].items() if found else ()
+        return class_ap_of(self.analysis, {self.history.name_of(k): aps for k, aps in evaluated})
 
 
 def class_ap_of(analysis: Record, evaluated: ClassAp) -> ClassAp:
     """The evaluation's mAP metrics, and then the analysis's own AP50."""
     ap50 = {one["name"]: one["ap50"] for one in analysis["classes"]}
     return {name: aps for name, aps in evaluated.items() if name.endswith("mAP")} | {"AP50": ap50}
+
+
+def is_of_class(metric: str) -> bool:
+    """With `classwise`, MMDetection 3 logs each class's AP under such a name, before the mAP."""
+    return metric.endswith("_precision")
 
 
 def sign_of(metric: str) -> int:
@@ -130,12 +154,14 @@ def read_run(path: Path, name: str) -> Run:
     if not path.exists():
         raise UsageError("There is no such file or folder.", where=str(path), remedy=path_remedy())
     is_folder = path.is_dir()
-    logs = sorted(path.glob("*.log.json")) if is_folder else [path]
+    logs = find_logs(path) if is_folder else [path]
     result, analysis = (read_result(path), read_analysis(path)) if is_folder else ({}, {})
-    history = retried(lambda: read_history(logs, result.get("progress")), path)
+    config = path / result["config"] if result.get("config") else None
+    history = retried(lambda: read_history(logs, result.get("progress"), config), path)
     if not (result or history.config or history.training or history.metrics):
         message = "This folder holds no run's log." if is_folder else "This is not a run's log."
-        raise UsageError(message, where=str(path), remedy="Give a run folder, or a .log.json file.")
+        remedy = "Give a run folder, a .log.json file, or MMEngine's vis_data/scalars.json."
+        raise UsageError(message, where=str(path), remedy=remedy)
     return Run(name, history, result, analysis)
 
 
@@ -149,53 +175,22 @@ def read_analysis(folder: Path) -> Record:
     return {}
 
 
-def read_history(logs: Sequence[Path], progress: Record | None) -> History:
+def read_history(
+    files: Sequence[Path], progress: Record | None, saved_config: Path | None = None
+) -> History:
     """Join JSON logs, given oldest first. A later log replaces the steps that it repeats."""
-    attempts = [list(_records(log)) for log in logs]
-    texts = (record["config"] for records in attempts for record in records if "config" in record)
-    config = literal_config(str(next(reversed([*texts]), "")))
-    attempts = [[record for record in records if "iter" in record] for records in attempts]
-    history = History(config, _steps_per_epoch(config, progress, attempts))
-    for records in attempts:
-        stepped = list(_with_steps(records, history.steps_per_epoch, config))
-        if stepped:
-            history.forget_from(stepped[0][0])
-        for step, record in stepped:
-            history.add(step, record)
-    return history
-
-
-def _records(log: Path) -> Iterator[Record]:
-    for line in log.read_bytes().splitlines():
-        with suppress(ValueError):  # A live run may be halfway through its last line.
-            if isinstance(record := json.loads(line), dict):
-                yield record
-
-
-def _steps_per_epoch(
-    config: dict[str, Any], progress: Record | None, attempts: list[list[Record]]
-) -> float | None:
+    logs = [read_log(file, saved_config) for file in files]
+    config = next((log.config for log in reversed(logs) if log.config), None)
+    config = config or (read_config(saved_config) if saved_config else {})
     if progress:
-        return progress["max_epochs"] and progress["max_iters"] / progress["max_epochs"]
-    if isinstance(lookup(config, ["runner", "max_iters"]), int):
-        return None
-    steps = (r["iter"] for records in attempts for r in records if r.get("mode") == "train")
-    return max(steps, default=1)  # This is too low by less than the log's interval.
-
-
-def _with_steps(
-    records: list[Record], steps_per_epoch: float | None, config: dict[str, Any]
-) -> Iterator[tuple[float, Record]]:
-    """Each record with its step in the whole run, which only odet's records state.
-
-    In an evaluation record of stock MMDetection, `iter` counts validation batches and is of no use.
-    """
-    step = 0.0
-    for record in records:
-        if "step" in record:
-            step = record["step"]
-        elif record.get("mode") == "train":
-            step = (record.get("epoch", 1) - 1) * (steps_per_epoch or 0) + record["iter"]
-        elif steps_per_epoch and lookup(config, ["evaluation", "by_epoch"]) is not False:
-            step = record.get("epoch", 1) * steps_per_epoch
-        yield step, record
+        steps_per_epoch = progress["max_epochs"] and progress["max_iters"] / progress["max_epochs"]
+    else:
+        steps_per_epoch = estimate_steps_per_epoch(logs, config)
+    history = History(config, steps_per_epoch)
+    for log in logs:
+        for number, entry in enumerate(log.entries(steps_per_epoch, history.last_step)):
+            # MMEngine appends to the same log when a process trains a second time.
+            if number == 0 or (entry.is_training and entry.step <= history.last_step):
+                history.forget_from(entry)
+            history.add(entry)
+    return history

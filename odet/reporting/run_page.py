@@ -8,10 +8,15 @@ from pathlib import Path
 
 from odet.reporting.charts import Chart, Line, chart, thinned, trend_chart
 from odet.reporting.colours import class_colours, run_colour
-from odet.reporting.comparison import ClassComparison, Standings, config_differences
+from odet.reporting.comparison import (
+    ClassComparison,
+    Standings,
+    config_differences,
+    mixes_generations,
+)
 from odet.reporting.mistakes import Mistakes
 from odet.reporting.pages import render
-from odet.reporting.run_files import History, Run, Series, read_run
+from odet.reporting.run_files import History, Run, Series, is_of_class, read_run
 from odet.storage.files import write_text
 from odet.storage.mount import file_for_writing
 
@@ -59,6 +64,9 @@ def _page(runs: Sequence[Run]) -> str:
             ]
     charts = [axis.chart(name, lines) for name, lines in metrics.items() if lines]
     charts.sort(key=lambda one: not one.rings)
+    unmarked = (one.title for one in charts if not one.rings)
+    folded = {name for name in unmarked if _BY_OBJECT_SIZE.fullmatch(name) or is_of_class(name)}
+    configs = [run.history.config for run in runs]
     return render(
         "run.html",
         runs=runs,
@@ -70,9 +78,11 @@ def _page(runs: Sequence[Run]) -> str:
         by_class=ClassComparison.of(ranked),
         training=headline,
         terms=[axis.trend(name, training[name]) for name in terms],
-        metrics=[one for one in charts if not _BY_OBJECT_SIZE.fullmatch(one.title)],
-        metrics_by_size=[one for one in charts if _BY_OBJECT_SIZE.fullmatch(one.title)],
-        differences=list(config_differences([run.history.config for run in runs])),
+        metrics=[one for one in charts if one.title not in folded],
+        folded_metrics=[one for one in charts if one.title in folded],
+        has_class_metrics=any(map(is_of_class, folded)),
+        differences=config_differences(configs),
+        mixes_generations=mixes_generations(configs),
         analyses=[
             (run, Mistakes.of(run.analysis, run.class_ap, colours))
             for run in ranked

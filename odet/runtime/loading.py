@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from odet.checks.crashes import diagnose
-from odet.config.files import find_config_file, has_prefix, resolve
+from odet.config.files import find_config_file, has_prefix, resolve, zoo_files
+from odet.config.generations import generation_of_file, generation_of_values
 from odet.config.load import (
     Loaded,
     apply_overrides,
@@ -29,14 +30,16 @@ from odet.data.splits import remembering_folders
 from odet.diagnostics.findings import OdetError, RankFailedError, UsageError
 from odet.distributed.launchers import adopt_launcher
 from odet.flags import environment_restored, flags_on, on_odps
-from odet.framework import Config, setup
+from odet.framework import Config, framework, setup
+from odet.project.generation import Generation, choose_generation, imported_generation
 from odet.project.layout import enter_project, put_project_on_path, require_own_copies_in_use
 from odet.project.notes import take_notes
+from odet.project.sources import script_for_mmdetection_3
 from odet.recipes.recipe import Recipe, is_recipe
 from odet.recipes.settings import TrainingConfig
 from odet.reporting.terminal import post_mortem
 from odet.runtime.options import Options
-from odet.storage.odps import odps_init
+from odet.storage.odps import link_bucket
 from odet.storage.result_file import RESULT_FILE, read_result
 
 ConfigSource: TypeAlias = "str | os.PathLike[str] | Config | TrainingConfig | Mapping[str, Any]"
@@ -62,15 +65,38 @@ def find_and_set_up(
 
     Returns the Python config's file, which for a recipe is its model's.
     """
-    path = find_config_file(source) if isinstance(source, str | os.PathLike) else None
-    if is_recipe(source):
-        path = Recipe.of(source, overrides or {}).model_file()
-    enter_project_of(path or source_file(source))
+    path = choose_stack(source, overrides)
     if path is not None:
         preview(path)
     setup()
     require_own_copies_in_use()
     return path
+
+
+def choose_stack(source: ConfigSource, overrides: Mapping[str, Any] | None = None) -> Path | None:
+    """Choose the project and the generation of MMDetection. Returns the Python config's file."""
+    path, name, wanted = file_and_generation(source, overrides)
+    enter_project_of(path or source_file(source))
+    if wanted is None and not imported_generation() and script_for_mmdetection_3():
+        wanted = 3
+    choose_generation(wanted, name)
+    return path
+
+
+def file_and_generation(
+    source: ConfigSource, overrides: Mapping[str, Any] | None = None
+) -> tuple[Path | None, str, Generation | None]:
+    """The Python config's file, its name as the user gave it, and the generation if it says."""
+    name = os.fspath(source) if isinstance(source, str | os.PathLike) else ""
+    path = find_config_file(name) if isinstance(source, str | os.PathLike) else None
+    if is_recipe(source):
+        path = (recipe := Recipe.of(source, overrides or {})).model_file()
+        name = str(recipe.settings.model)
+    if path is None:
+        return None, "the config", generation_of_values(Section.of(source).values)
+    if len(in_zoos := zoo_files(name)) > 1:  # Here, only `mmdet3::` means the later one.
+        return in_zoos[0], name, 2
+    return path, name, generation_of_file(path)
 
 
 def enter_project_of(name: str | os.PathLike[str] | None) -> None:
@@ -120,6 +146,7 @@ def load(
             }
             findings = recipe.gathered.findings + misspelt_overrides(values, overrides)
         apply_overrides(values, overrides)
+        framework().complete_config(Section(values))
         if with_modules:
             import_custom_modules(values.get("custom_imports"))
             import_registering_modules(Section(values))
@@ -140,7 +167,7 @@ def run_environment() -> Iterator[None]:
     with environment_restored(), remembering_folders():
         adopt_launcher()
         if on_odps():
-            odps_init()
+            link_bucket()
         yield
 
 

@@ -7,22 +7,23 @@ from contextlib import ExitStack, contextmanager, nullcontext
 import cv2
 import torch
 
-from odet.backends.mmdet2.patches.checkpoints import loading_policy
-from odet.backends.mmdet2.patches.norms import norms_restored
-from odet.backends.mmdet2.speed.cpu_kernels import freed_memory_kept
 from odet.checks.crashes import diagnose
 from odet.config.extras import extras_of
+from odet.config.keys import keys
 from odet.config.sections import Section
 from odet.config.settings import load_in_main_process
 from odet.distributed.devices import choose_device, computing_device, made_current
 from odet.distributed.launchers import world_size
 from odet.distributed.ranks import end_job, from_main, on_stuck_exit, ranks_joined
 from odet.distributed.signals import is_stop
+from odet.engine.norms import norms_restored
+from odet.engine.speed.cpu_kernels import freed_memory_kept
 from odet.flags import flags_on, set_default
 from odet.framework import Config
 from odet.project.stack import running_stack, stack_text
 from odet.reporting.terminal import say, show_finding
 from odet.runtime.options import Options
+from odet.storage.loading import loading_policy
 
 
 @contextmanager
@@ -55,7 +56,7 @@ def real_session(cfg: Config, options: Options, *, download: bool = True) -> Ite
 def as_one_job(cfg: Config, device: torch.device) -> Iterator[None]:
     """Join the other ranks, if there are any. An error on one of them ends all."""
     with (
-        ranks_joined(computing_device(device), cfg.get("dist_params", {})),
+        ranks_joined(computing_device(device), Section.of(cfg).get(keys().distributed, {})),
         on_stuck_exit(lambda error: show_finding(diagnose(error))),
         ending_together(cfg),
     ):
@@ -102,12 +103,12 @@ def _library_settings(cfg: Config) -> Iterator[None]:
         undo.callback(cv2.setNumThreads, cv2.getNumThreads())
         undo.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
         undo.callback(setattr, cudnn, "deterministic", cudnn.deterministic)
-        cv2.setNumThreads(cfg.get("opencv_num_threads", 0))
+        cv2.setNumThreads(Section.of(cfg).get(keys().opencv_threads, 0))
         if cfg.get("deterministic"):
             cudnn.deterministic, cudnn.benchmark = True, False
             if not torch.are_deterministic_algorithms_enabled():
                 undo.callback(torch.use_deterministic_algorithms, False)
                 torch.use_deterministic_algorithms(True, warn_only=True)
-        elif cfg.get("cudnn_benchmark"):
+        elif Section.of(cfg).get(keys().cudnn_benchmark):
             cudnn.benchmark = True
         yield

@@ -23,6 +23,8 @@ from odet.storage.files import require_known_version, written_whole
 from odet.virtual_gpu.device import on_host
 
 FORMAT_VERSION = 1
+CONVERTED = "converted_from_transformers"
+"""In the `meta` of weights that were read from another library's file."""
 
 
 @dataclass(frozen=True)
@@ -42,12 +44,15 @@ class Checkpoint:
 
     @classmethod
     def read(cls, name: str | Path) -> "Checkpoint":
-        """Open a path or any address that MMCV knows. A file's tensors are read when used."""
+        """Open a path or an address that the framework knows. A file's tensors load when used."""
         name = str(name)
         # Keep the name that `latest.pth` points to, since the link changes with the next save.
         if Path(name).name == "latest.pth" and Path(name).is_symlink():
             name = str(Path(name).parent / Path(name).readlink())
-        content = framework().load_checkpoint(name)
+        return cls.of(name, framework().load_checkpoint(name))
+
+    @classmethod
+    def of(cls, name: str, content: object) -> "Checkpoint":
         if not isinstance(content, dict):
             raise OdetError(
                 f"The file holds a {type(content).__name__}, not a dictionary of weights.",
@@ -83,7 +88,19 @@ class Checkpoint:
     def classes(self) -> tuple[str, ...]:
         """The name of each label, if the file says."""
         names = self.meta.get("CLASSES")
+        if names is None:
+            about = self.meta.get("dataset_meta") or {}
+            names = about.get("classes", about.get("CLASSES"))
         return tuple(map(str, names)) if isinstance(names, list | tuple | np.ndarray) else ()
+
+    @property
+    def is_converted(self) -> bool:
+        return CONVERTED in self.meta
+
+    @property
+    def config_text(self) -> str:
+        """The config that is stored in it, if any. It must be parsed, and never run."""
+        return str(self.meta.get("config") or self.meta.get("cfg") or "")
 
     @property
     def state(self) -> dict[str, Any]:

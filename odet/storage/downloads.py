@@ -14,7 +14,7 @@ from urllib.request import Request, urlopen
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
-from odet.config.files import ZOO_PREFIX, locate, short_name
+from odet.config.files import is_in_zoo, locate, short_name
 from odet.config.zoo import published_entries
 from odet.diagnostics.findings import OdetError, UsageError
 from odet.storage.files import written_whole
@@ -33,10 +33,9 @@ def published_weights(config: str | os.PathLike[str]) -> str:
     """The URL that the zoo's metafile gives for a config, which is named by `mmdet::` or a path."""
     entry = published_entries().get(name := short_name(locate(config)))
     if entry is None or entry.weights is None:
-        is_in_zoo = name.startswith(ZOO_PREFIX)
         raise UsageError(
             "The zoo publishes no weights for this config."
-            if is_in_zoo
+            if is_in_zoo(name)
             else "A config alone has no trained weights, unless it is one of the zoo's.",
             where=name,
             remedy="Name a run folder or a checkpoint. `odet configs` lists the zoo's models.",
@@ -72,7 +71,7 @@ def download(url: str, folder: Path | None = None) -> Path:
                 code="download-failed",
                 where=url,
                 remedy=f"Check the network and try again, or fetch the file elsewhere and save it "
-                f"as {file}.",
+                f"as {file}. To go without it, set the key that names it to None.",
             )
     return file
 

@@ -21,9 +21,15 @@ def odps_init() -> None:
     A name that exists is left alone. Mounts cannot append, so from here on `TextLoggerHook` writes
     its JSON log only in a run that has a local mirror.
     """
+    bucket()  # A missing one is reported before the slow import.
+    setup()
+    link_bucket()
+
+
+def link_bucket() -> None:
+    """The same, for odet's own commands. Their config decides which framework is imported."""
     root = bucket()
     os.environ["ODPS"] = "1"
-    setup()
     # The project may need a todd that has no such logger.
     logger = getattr(sys.modules.get("todd"), "logger", None) or logging.getLogger("odet")
 

@@ -8,11 +8,12 @@ import os
 import tarfile
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from odet.diagnostics.findings import OdetError, some_of
+from odet.diagnostics.user_code import BUNDLE
+from odet.project.generation import PACKAGES, bundled, generation
 from odet.submit import job_entry, selection
 from odet.submit.credentials import holds_key, secrets_in_use
 from odet.submit.job_entry import LIBRARY, MANIFEST
@@ -74,11 +75,11 @@ def pack(root: Path, data: Collection[Path], arguments: Sequence[str]) -> Archiv
 
 
 def _libraries() -> Iterator[tuple[str, Path]]:
-    """The odet that is running, and its MMCV. In an editable installation they are apart."""
+    """The odet that is running, and its copies of the job's generation of the frameworks."""
     yield "odet", Path(__file__).resolve().parents[1]
-    bundle = find_spec("odet_mmcv")
-    for folder in list((bundle and bundle.submodule_search_locations) or ())[:1]:
-        yield "odet_mmcv", Path(folder).resolve()
+    for name in PACKAGES[generation()]:
+        folder = bundled(name, generation()).parent.resolve()
+        yield f"{BUNDLE}/{folder.name}", folder
 
 
 def _refuse_reserved_names(project: Selection) -> None:

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from odet.backends.mmdet2.datasets import images_of
-from odet.backends.mmdet2.hooks import EngineHook, EvaluationResult
+from odet.data.built_datasets import images_of
 from odet.data.detections import NOTHING, Detections, Matched, Ranking, confusions
 from odet.data.images import inspect
+from odet.engine.hooks import EngineHook, EvaluationResult
 from odet.inference.requests import DEFAULT_THRESHOLD
 from odet.reporting.run_files import ANALYSIS_FILE, ANALYSIS_VERSION
 from odet.reporting.thumbnails import thumbnail

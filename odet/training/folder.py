@@ -5,11 +5,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from odet.backends.mmdet2.nan_guard import REPLAY_FOLDER
 from odet.config.dump import HEADER
 from odet.config.sections import Section
 from odet.config.settings import REPLACED_PREFIX, CheckpointFiles
 from odet.diagnostics.findings import Finding, OdetError
+from odet.engine.nan_guard import REPLAY_FOLDER
 from odet.storage.checkpoints import Checkpoint
 from odet.storage.mount import remove, retried
 from odet.storage.result_file import RESULT_FILE, amend_result, read_result

@@ -9,11 +9,10 @@ from typing import Any
 
 from rich.progress import Progress
 
-from odet.backends.mmdet2 import state
-from odet.backends.mmdet2.evaluation import VAL_LOSS
-from odet.backends.mmdet2.hooks import EngineHook, EvaluationResult
 from odet.distributed.ranks import on_any_rank
 from odet.distributed.signals import stop_signal
+from odet.engine.evaluation import VAL_LOSS
+from odet.engine.hooks import EngineHook, EvaluationResult
 from odet.reporting.terminal import metrics_text, say
 from odet.storage.workspace import Workspace
 from odet.training.result import ResultHook
@@ -40,7 +39,7 @@ class ProgressHook(EngineHook):
             self._losses.append(float(runner.outputs["log_vars"]["loss"]))
         status = self._status(runner)
         self._bars.update(self._training, completed=done, description=status, refresh=True)
-        at_end = self.end_of_epoch(runner) if runner.by_epoch else self.is_last_iter(runner)
+        at_end = runner.ends_epoch or done == runner.max_iters
         position = runner.inner_iter + 1 if runner.by_epoch else done
         if at_end or position % self._line_interval == 0:
             if self._bars.disable or at_end:
@@ -90,7 +89,7 @@ class InterimCheckpointHook(EngineHook):
 
     def after_train_iter(self, runner: Any) -> None:
         step = runner.progress.iter
-        if state.is_accumulating(runner.hooks, step):
+        if runner.is_accumulating(step):
             return
         # Ranks get the signal at different moments, and only rank 0 sees the saves.
         is_due = runner.rank == 0 and time.monotonic() - self._saved_time >= self._seconds
@@ -99,7 +98,7 @@ class InterimCheckpointHook(EngineHook):
         if (stops or is_due) and not is_saved:
             with runner.saving_together():
                 if runner.rank == 0:
-                    runner.save_checkpoint(_folder(runner), _INTERIM_NAME.format(step))
+                    runner.save_in(_folder(runner), _INTERIM_NAME.format(step))
         if stops:
             raise stop_signal.error()
 

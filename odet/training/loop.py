@@ -10,17 +10,18 @@ from typing import Any
 
 import torch
 
-from odet.backends.mmdet2.debug_flags import has_cut_data
-from odet.backends.mmdet2.hooks import EngineHook
-from odet.backends.mmdet2.runner import CHECKPOINT_PRIORITY, Runner
-from odet.backends.mmdet2.speed.precision import half_type
 from odet.checks.crashes import diagnose
 from odet.config.extras import SPEED_SWITCHES, extras_of
+from odet.config.keys import keys
 from odet.config.sections import Section
 from odet.data.names import printable
 from odet.diagnostics.tracebacks import log_traceback
 from odet.distributed.ranks import from_main, is_main, on_stuck_exit
 from odet.distributed.signals import Preempted, is_stop
+from odet.engine.debug_flags import has_cut_data
+from odet.engine.hooks import EngineHook
+from odet.engine.runner import CHECKPOINT_PRIORITY, Runner
+from odet.engine.speed.precision import half_type
 from odet.framework import Config
 from odet.inference.commands import EXPORT_FOLDER
 from odet.inference.export import export
@@ -104,13 +105,14 @@ def _run_workflow(
 
     try:
         with on_stuck_exit(record_failure), ending_together(cfg), progress_bars() as bars:
-            interval = (cfg.get("log_config") or {}).get("interval", 50)
+            interval = Section.of(cfg).child(keys().log).get("interval", 50)
             runner.register_hook(ProgressHook(bars, interval), "BELOW_NORMAL")
             runner.run_workflow()
     except BaseException as error:
         record_failure(error)
         if is_stop(error) and result.newest:
-            say(f"A resumed run will go on from {folder.path / result.newest['weights']}.")
+            newest = folder.path / result.newest["weights"]
+            say(f"With --auto-resume, the run will go on from {newest}.")
         raise
 
 
@@ -123,13 +125,13 @@ def describe_failure(error: BaseException, cfg: Config) -> str:
 
 
 def _devices(runner: Runner) -> str:
-    device = runner.model.output_device
+    device = runner.wrapped_model.output_device
     return str(device) if runner.world_size == 1 else f"{runner.world_size} x {device.type}"
 
 
 def _speed_settings(cfg: Config, runner: Runner) -> str:
     extras = extras_of(Section.of(cfg))
-    half = half_type(extras, runner.model.output_device)
+    half = half_type(extras, runner.wrapped_model.output_device)
     precision = {None: "", torch.bfloat16: " in bf16", torch.float16: " in fp16"}[half]
     switches = [name for name in SPEED_SWITCHES if getattr(extras, name)]
     return precision + f" ({', '.join(switches)})" * bool(switches)
@@ -143,13 +145,13 @@ class LoadBestHook(EngineHook):
         if content is None:
             say("No evaluation gave a metric, so there is no best model to load.", "yellow")
             return
-        load_weights(runner.model.module, content["state_dict"])
+        load_weights(runner.detector, content["state_dict"])
         if is_main():
             write_checkpoint(content, Path(runner.work_dir, FINAL_FILE))
 
 
 def _best_without_optimizer(runner: Any) -> dict[str, Any] | None:
-    if (file := runner.meta.get("hook_msgs", {}).get("best_ckpt")) is None:
+    if (file := runner.best.get("best_ckpt")) is None:
         return None
     best = Checkpoint.read(file)
     return {"meta": best.meta, "state_dict": best.weights}

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from odet.backends.mmdet2.hooks import EngineHook
+from odet.engine.hooks import EngineHook
 from odet.reporting.terminal import say
 from odet.storage.files import write_json
 from odet.storage.result_file import RESULT_FILE, amend_result, state_entries

@@ -9,13 +9,11 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from odet.backends.mmdet2.loader import build_loader
-from odet.backends.mmdet2.runner import Runner
-from odet.backends.mmdet2.state import least_checkpoint_size
 from odet.checks import run_checks
 from odet.checks.context import Context
 from odet.checks.data.configured import read_configured
 from odet.checks.silencing import silenced_text, split_silenced
+from odet.config.keys import keys
 from odet.config.load import Loaded, copy_config
 from odet.config.sections import Section
 from odet.config.splits import used_splits
@@ -23,7 +21,9 @@ from odet.data.built_datasets import Datasets
 from odet.diagnostics.findings import Finding, OdetError
 from odet.distributed.launchers import world_size
 from odet.distributed.ranks import from_main, is_main
-from odet.framework import Config
+from odet.engine.runner import Runner
+from odet.engine.state import least_checkpoint_size
+from odet.framework import Config, framework
 from odet.inference.export import require_exportable
 from odet.reporting.terminal import say, show_finding
 from odet.training.start import Start, resumes_automatically
@@ -67,7 +67,7 @@ class Preflight:
 
     def check_pipeline(self, cfg: Config, datasets: Datasets) -> None:
         self._context.datasets = datasets
-        self._context.steps_per_epoch = len(build_loader(cfg, "train", datasets.train))
+        self._context.steps_per_epoch = len(framework().build_loader(cfg, "train", datasets.train))
         self._report(run_checks("pipeline", self._context), may_stop=not self._is_restart)
 
     def check_model(self, cfg: Config, runner: Runner) -> None:
@@ -80,7 +80,7 @@ class Preflight:
     def check_checkpoint(self, run_folder: Path) -> None:
         """Debug flags may have moved the run folder since the config was checked."""
         context, runner = self._context, self._context.runner
-        settings = context.running_config.get("checkpoint_config", {})
+        settings = context.running_config.child(keys().checkpoint)
         optimizers = runner.optimizers.values() if settings.get("save_optimizer", True) else ()
         context.checkpoint_bytes = least_checkpoint_size(runner.model, optimizers)
         context.run_folder = run_folder

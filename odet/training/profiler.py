@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity, profile, supported_activities
 
-from odet.backends.mmdet2.hooks import Hook
 from odet.config.profiling import FLAG, ProfilerOptions
 from odet.diagnostics.findings import UsageError
 from odet.distributed.devices import synchronize
+from odet.engine.hooks import EngineHook
 from odet.reporting.terminal import say, show_columns
 from odet.storage.mount import file_for_writing, make_writable_folder
 from odet.storage.odps import on_bucket
@@ -40,12 +40,11 @@ def profiling(
         yield
         return
     start, end = options.batch_range
-    steps = runner.max_iters or runner.max_epochs * len(runner.train_loader)
-    steps = min(steps, max_iters or steps)
+    steps = min(runner.total_steps, max_iters or runner.total_steps)
     if not (runner.iter < end and start < steps):
         message = f"The run goes from step {runner.iter:,} to {steps:,}."
         raise UsageError(message, where=FLAG, remedy="Give a batch_range within that.")
-    with closing(Profiler(options, runner.model.output_device, folder)) as profiler:
+    with closing(Profiler(options, runner.wrapped_model.output_device, folder)) as profiler:
         if options.exit_on_finished:
             say(f"The run stops after its profile, with max_iters set to {steps:,}.", "yellow")
         runner.register_hook(_ProfilerHook(profiler), "BELOW_NORMAL")  # Before any evaluation.
@@ -131,7 +130,7 @@ class Profiler:
         ]
 
 
-class _ProfilerHook(Hook):
+class _ProfilerHook(EngineHook):
     def __init__(self, profiler: Profiler) -> None:
         self._profiler = profiler
 

@@ -5,8 +5,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from odet.backends.mmdet2.ema import holds_average
-from odet.backends.mmdet2.hooks import EngineHook, EvaluationResult
+from odet.engine.ema import holds_average
+from odet.engine.hooks import EngineHook, EvaluationResult
 from odet.project.layout import project_folders
 from odet.project.stack import running_stack
 from odet.storage.files import relative_path
@@ -86,7 +86,7 @@ class ResultHook(EngineHook):
         self._update(runner)
 
     def after_resume(self, runner: Any) -> None:
-        messages = runner.meta.get("hook_msgs", {})
+        messages = runner.best
         if "best_ckpt" in messages:
             path = self._relative(Path(messages["best_ckpt"]))
             if path not in (model["weights"] for model in self._bests):  # From another folder.
@@ -158,7 +158,7 @@ class ResultHook(EngineHook):
         models |= {name: m for name, m in (("best", self.best), ("final", self._final)) if m}
         progress = {
             "epoch": runner.progress.epoch if runner.by_epoch else None,
-            "max_epochs": runner.max_epochs,
+            "max_epochs": runner.max_epochs if runner.by_epoch else None,
             "iter": runner.progress.iter,
             "max_iters": runner.max_iters,
         }

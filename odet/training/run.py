@@ -7,17 +7,16 @@ from pathlib import Path
 
 import torch
 
-from odet.backends.mmdet2.build import build_runner
-from odet.backends.mmdet2.datasets import build_datasets
-from odet.backends.mmdet2.debug_flags import apply_flags, confine_outputs, has_cut_data
-from odet.backends.mmdet2.initial_weights import load_initial_weights
-from odet.backends.mmdet2.log import logging_to
-from odet.backends.mmdet2.runner import Runner
 from odet.checks.requirements import require_data, require_trainable, require_usable
 from odet.config.extras import extras_of
 from odet.config.load import Loaded
 from odet.config.sections import Section
-from odet.config.settings import DEBUG_FOLDER, CheckpointFiles, output_folders, scale_learning_rate
+from odet.config.settings import (
+    DEBUG_FOLDER,
+    CheckpointFiles,
+    output_folders,
+    scale_learning_rate,
+)
 from odet.config.splits import used_splits
 from odet.data.splits import forget_folders
 from odet.diagnostics.findings import OdetError, UsageError
@@ -25,7 +24,12 @@ from odet.distributed.devices import refuse_job_without_gpu
 from odet.distributed.launchers import world_size
 from odet.distributed.ranks import from_main, is_main, wait_for_ranks
 from odet.distributed.signals import stop_signal
-from odet.framework import Config
+from odet.engine.build import Build
+from odet.engine.debug_flags import apply_flags, confine_outputs, has_cut_data
+from odet.engine.initial_weights import load_initial_weights
+from odet.engine.log import logging_to
+from odet.engine.runner import Runner
+from odet.framework import Config, framework
 from odet.project.stack import compare_stacks
 from odet.reporting.terminal import say, show_finding
 from odet.runtime.options import Options
@@ -92,8 +96,7 @@ class _Run:
             stamp = timestamp()
         with logging_to(folder.local / f"{stamp}.log", cfg.get("log_level", "INFO")):
             with stop_signal.raising(), self._recording_failure(start):
-                runner = self._build(start)
-            runner.timestamp = stamp
+                runner = self._build(start, stamp)
             with profiling(runner, self.options.profile, folder.local, extras_of(root).max_iters):
                 self.preflight.check_checkpoint(folder.path)
                 if is_main():  # This comes last, so that a faulty config costs no checkpoint.
@@ -102,15 +105,16 @@ class _Run:
                 del start  # Its checkpoint may take gigabytes.
                 return run_loop(runner, cfg, self.name, folder, overwrites=self.options.overwrite)
 
-    def _build(self, start: Start) -> Runner:
+    def _build(self, start: Start, stamp: str) -> Runner:
         """Build the runner, and make each stage's checks as soon as what they need is there."""
         cfg = self.cfg
         self.preflight.check_data(cfg)
-        datasets = build_datasets(cfg)
+        datasets = framework().build_datasets(cfg)
         forget_folders()
         require_usable(datasets)
         self.preflight.check_pipeline(cfg, datasets)
-        runner = build_runner(cfg, datasets, self.device, self.folder.workspace.mirror_of)
+        build = Build(mirror_of=self.folder.workspace.mirror_of, timestamp=stamp)
+        runner = framework().build_runner(cfg, datasets, self.device, build)
         if start.checkpoint is not None:
             say(f"Resuming from {start.checkpoint.name}.")
             recorded = start.checkpoint.state.get("stack", {})

@@ -49,6 +49,9 @@ Kernel = Callable[..., Any]
 class Precision:
     """Makes the calls that involve half precision, and notes the numbers that they lose."""
 
+    excuses_libraries = False
+    """Whether it is only a note if no code of the user's has led to the loss."""
+
     def __init__(self) -> None:
         _registered_kernels()
         self.findings: dict[tuple[str, str], Finding] = {}
@@ -94,7 +97,7 @@ class Precision:
                     "half-precision/lost-epsilon",
                     f"{value} rounds to {rounded:g} in fp16, so it no longer keeps a division or "
                     "a logarithm finite.",
-                    "Compute this in single precision, with `.float()` or MMCV's `force_fp32`.",
+                    "Compute this in single precision, with `.float()` or MMCV 1's `force_fp32`.",
                 )
 
     def note_overflow(self, name: str, inputs: Sequence[Tensor], result: Tensor) -> None:
@@ -111,12 +114,14 @@ class Precision:
                 "half-precision/overflow",
                 f"At the real image size, `{name.strip('_')}` gives a number beyond 65,504, the "
                 "largest in fp16. The area of a box of 256 by 256 pixels is already too large.",
-                "Compute this in single precision, with `.float()` or MMCV's `force_fp32`.",
+                "Compute this in single precision, with `.float()` or MMCV 1's `force_fp32`.",
             )
 
     def _note(self, code: str, message: str, remedy: str) -> None:
-        where = str(calling_line() or "model")
-        self.findings.setdefault((code, where), Finding(code, "warning", where, message, remedy))
+        where = str((line := calling_line()) or "model")
+        is_excused = self.excuses_libraries and line is not None and not line.is_users
+        finding = Finding(code, "note" if is_excused else "warning", where, message, remedy)
+        self.findings.setdefault((code, where), finding)
 
 
 @cache

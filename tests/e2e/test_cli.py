@@ -16,8 +16,9 @@ FOR_SPEED = (
 OUR_FLAGS = {
     "train": "-o --debug --device --no-data-checks --nproc --odps --overwrite --pdb --strict "
     "--trust-checkpoint --world-size --overfit --max-iters --gpu-memory --no-virtual-gpu "
-    "--watch --junit " + FOR_SPEED,
-    "test": "-o -w --weights --device --nproc --odps --pdb --trust-checkpoint --split --tile",
+    "--watch --junit --resume " + FOR_SPEED,
+    "test": "-o -w --weights --device --nproc --odps --pdb --trust-checkpoint --split --tile "
+    "--tta --wait-time",
 }
 OF_A_TRAINED_MODEL = "-o --cfg-options --pdb --trust-checkpoint -w --weights"
 

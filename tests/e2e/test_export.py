@@ -16,7 +16,7 @@ from helpers import CLASSES, REPOSITORY, read_json, variant
 
 import odet
 from odet.backends.mmdet2.model import build_model
-from odet.backends.mmdet2.onnx import graph
+from odet.engine.onnx import graph
 from odet.inference import export
 from odet.inference.onnx_parity import Parity
 

@@ -9,9 +9,9 @@ import torch
 from helpers import ITERATION_BASED, read_json, same_weights, take_events, variant
 
 from odet import load_config
-from odet.backends.mmdet2 import nan_guard
 from odet.backends.mmdet2.build import build_runner
 from odet.backends.mmdet2.datasets import build_datasets
+from odet.engine import nan_guard
 
 IMPORTS = "custom_imports = dict(imports=['guard_code'])\n"
 SPOILT = f"{IMPORTS}no_validate = True\nmodel = dict(type='SpoiltRCNN')\n"

@@ -8,6 +8,8 @@ from helpers import ITERATION_BASED, SCRIPTED, hook, take_events, variant
 
 import odet
 
+pytestmark = pytest.mark.usefixtures("few_pipeline_draws")
+
 TWELVE = "runner = dict(max_epochs=12)\nlr_config = dict(step=[8, 11])\n"
 # 12 epochs of 500 steps: more than a rehearsal visits.
 LONG = TWELVE + (

@@ -13,7 +13,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 import odet
-from odet.backends.mmdet2.inference import Predictor
+from odet.engine.inference import Predictor
 
 
 @pytest.fixture

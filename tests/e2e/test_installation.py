@@ -14,32 +14,34 @@ import pytest
 from helpers import REPOSITORY
 
 from odet.diagnostics.packages import package_folder
+from odet.project.generation import bundled
 
 
-def test_the_wheel_carries_mmcv_and_shadows_none(python):
+def test_the_wheel_carries_both_generations_and_shadows_none(python):
     built = python("-m", "pip", "wheel", "--no-deps", "--wheel-dir", "dist", REPOSITORY)
     assert built.status == 0, built.output
     (wheel,) = Path("dist").glob("odet-*.whl")
     names = zipfile.ZipFile(wheel).namelist()
-    assert {"odet_mmcv/mmcv/version.py", "odet_mmcv/LICENSE", "odet/api.py"} <= set(names)
+    for release in ("mmcv-1", "mmcv-2", "mmdet-2", "mmdet-3"):
+        files = (f"{release[:-2]}/version.py", "LICENSE")
+        assert {f"odet_frameworks/{release}/{file}" for file in files} <= set(names)
     assert {"odet/reporting/templates/base.css", "odet/diagnostics/codes.toml"} <= set(names)
     assert "odet/starters/atss_r18.py" in names
-    assert not any(name.startswith("mmcv/") for name in names)
+    assert not any(name.startswith(("mmcv/", "mmdet/", "mmengine/")) for name in names)
 
 
-@pytest.mark.parametrize(("name", "version"), [("mmcv", "2.1.0"), ("mmdet", "3.3.0")])
-def test_the_next_generation_gets_a_clear_message(python, name, version):
-    Path(f"site/{name}").mkdir(parents=True)
-    Path(f"site/{name}/__init__.py").write_text("import mmengine")
-    Path(f"site/{name}-{version}.dist-info").mkdir()
-    Path(f"site/{name}-{version}.dist-info/METADATA").write_text(
-        f"Name: {name}\nVersion: {version}"
-    )
-    outcome = python("-m", "odet", "train", "tiny.py", "--device", "cpu", PYTHONPATH="site")
-    assert outcome.status == 1
-    assert "wrong-stack" in outcome.output
-    assert f"this environment has {name} {version}" in outcome.output
-    assert "Traceback" not in outcome.output
+def test_an_installation_of_one_generation_is_used_for_it_and_spares_the_other(python):
+    for name in ("mmcv", "mmdet"):
+        shutil.copytree(bundled(name, 3), f"site/{name}", ignore=shutil.ignore_patterns(".mim"))
+    script = """
+import sys; from importlib.util import find_spec; from odet.project import generation
+generation.choose_generation(int(sys.argv[1]) or None, ""); generation.put_frameworks_on_path()
+print(*(find_spec(name).origin for name in ("mmcv", "mmdet")))
+"""
+    found = {wanted: python("-c", script, wanted, PYTHONPATH="site").output for wanted in (0, 2, 3)}
+    theirs = [str(Path("site", name, "__init__.py").absolute()) for name in ("mmcv", "mmdet")]
+    assert found[0].split() == found[3].split() == theirs
+    assert found[2].split() == [str(bundled(name, 2) / "__init__.py") for name in ("mmcv", "mmdet")]
 
 
 def test_the_users_mmcv_full_is_used_and_odet_only_fills_its_gaps(python):
@@ -112,7 +114,7 @@ def test_the_build_fetches_mmcv_wherever_pip_would(python, private_index, variab
     script = (
         f"import runpy, pathlib; fetch = runpy.run_path({str(REPOSITORY / 'hatch_build.py')!r})"
     )
-    script += f"['fetch_mmcv']; print(fetch('1.7.2', {digest!r}, pathlib.Path('data').absolute()))"
+    script += f"['fetch']; print(fetch('mmcv==1.7.2', {digest!r}, pathlib.Path('data').absolute()))"
     given = {name: value.format(address) for name, value in variables.items()}
     outcome = python("-c", script, PIP_CONFIG_FILE=os.devnull, PIP_RETRIES="0", **given)
     assert (outcome.status == 0, "s3cret" in outcome.output) == (is_found, False), outcome.output

@@ -100,7 +100,7 @@ def test_mmcvs_own_sync_bn_is_rehearsed_without_a_process_group(rehearse):
 
 
 def test_the_validation_loss_shares_a_layers_process_group(tmp_path):
-    from odet.backends.mmdet2.evaluation import _copy_for_loss
+    from odet.engine.evaluation import _copy_for_loss
 
     model = torch.nn.Linear(1, 1)
     model.group = torch.distributed.ProcessGroup(torch.distributed.HashStore(), 0, 1)

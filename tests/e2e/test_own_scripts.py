@@ -55,7 +55,7 @@ for layer in (cnn.ConvModule(256, 256, 3, padding=1, act_cfg=None), torch.nn.Con
     step = layer(maps).grad_fn
     print(step.name(), step._saved_dilation)
 ops.roi_align(maps, torch.tensor([[0.0, 0, 0, 9, 9]]), 2).sum().backward()
-from odet.backends.mmdet2.speed.cpu_kernels import active_cpu_kernels
+from odet.engine.speed.cpu_kernels import active_cpu_kernels
 print("active:", active_cpu_kernels(layer))
 """
 

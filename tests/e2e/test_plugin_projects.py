@@ -9,7 +9,7 @@ import torch
 from helpers import errors, read_json, variant
 
 import odet
-from odet.backends.mmdet2.patches.registries import all_registries
+from odet.backends.common.registries import all_registries
 from odet.config import registrations
 from odet.diagnostics.findings import OdetError
 from odet.project.layout import enter_project
@@ -102,13 +102,6 @@ def test_a_class_that_needs_an_absent_package_to_be_registered_says_so():
     with pytest.raises(OdetError, match=":9 registers 'PaperNeck' only") as caught:
         odet.load_config(config)
     assert "`pip install absent_one`" in caught.value.finding.remedy
-
-
-def test_a_config_for_mmdetection_3_is_not_called_faulty():
-    Path("train.py").write_text("import argparse\nfrom mmengine.runner import Runner")
-    with pytest.raises(OdetError) as caught:
-        odet.load_config(variant("loading = {{_base_.backend_args}}"))
-    assert "MMDetection 3" in caught.value.finding.remedy
 
 
 def test_the_line_that_changes_a_needed_tensor_in_place_is_named(rehearse):

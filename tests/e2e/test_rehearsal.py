@@ -4,7 +4,15 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ITERATION_BASED, REPOSITORY, VOC_DATA, read_json, take_events, variant
+from helpers import (
+    ITERATION_BASED,
+    NO_SEARCH,
+    REPOSITORY,
+    VOC_DATA,
+    read_json,
+    take_events,
+    variant,
+)
 
 import odet
 
@@ -117,7 +125,8 @@ def test_scoring_sees_classes_that_the_untrained_model_never_predicts(rehearse):
     content["categories"].pop()
     content["annotations"] = [a for a in content["annotations"] if a["category_id"] != 3]
     Path("data/val.json").write_text(json.dumps(content))
-    report = rehearse("tiny.py", "--no-data-checks", "-o", "model.test_cfg.rcnn.max_per_img=1")
+    one_box = ("-o", "model.test_cfg.rcnn.max_per_img=1")
+    report = rehearse("tiny.py", "--no-data-checks", *one_box, *NO_SEARCH)
     assert stages(report, "failed") == ["evaluate"]
 
 
@@ -146,7 +155,7 @@ def test_the_flags_do_not_hide_the_training_split(rehearse):
     ids=["hook", "worker"],
 )
 def test_a_crash_shows_the_users_frame(rehearse, settings, line):
-    report = rehearse(variant(settings))
+    report = rehearse(variant(settings), *NO_SEARCH)
     finding = only_finding(report)
     assert stages(report, "failed") == ["train"]
     assert "user_code.py:" in finding["where"]

@@ -12,7 +12,7 @@ import pytest
 import written_runs
 from check_pages import page_of, report_of
 from helpers import CLASSES, read_json
-from stock_logs import evaluated, trained, write_log
+from stock_logs import evaluated, evaluated3, trained, trained3, write_log, write_scalars
 from written_runs import write_run
 
 from odet.data.annotations import ImageRecord, Instance
@@ -208,6 +208,36 @@ def test_a_comparison_claims_no_more_than_it_knows(browser, second, config, said
     write_log("b/1.log.json", config, dict(mode="val", epoch=1, iter=9, **second))
     browser.open(write_report([Path("a"), Path("b")]))
     assert said in browser.texts("#winner.confirm")[0]
+
+
+def test_runs_of_both_generations_are_compared_by_one_metric_and_one_set_of_keys(browser):
+    old = (
+        "data = dict(samples_per_gpu=2, val=dict(ann_file='data/val.json'))\n"
+        "lr_config = dict(step=[8])\noptimizer = dict(type='SGD', lr=0.02)\n"
+        "runner = dict(max_epochs=12)"
+    )
+    new = (
+        "param_scheduler = [dict(end={})]\ntrain_dataloader = dict(batch_size=2)\n"
+        "val_dataloader = dict(dataset=dict(data_root='data/', ann_file='val.json'))\n"
+        "optim_wrapper = dict(optimizer=dict(type='SGD', lr=0.01))\ntrain_cfg = dict(max_epochs=12)"
+    ).format
+    write_log("old/1.log.json", old, trained(1, 5, 2), evaluated(1, 0.3))
+    by_class = {"coco/cat_precision": 0.9}
+    write_scalars("new/1", new(8), trained3(1, 5, 1), by_class | evaluated3(1, 0.4))
+    write_scalars("long/1", new(11), trained3(1, 5, 1), by_class | evaluated3(1, 0.2))
+    browser.open(write_report([Path("new"), Path("long"), Path("old")]))
+
+    assert browser.texts("#winner.queue p")[1:] == ["Its bbox_mAP of 0.400 leads old by 0.100."]
+    assert browser.texts("#validation .card > .charts h3") == ["bbox_mAP"]
+    assert len(browser.texts("#validation .card > .charts circle.best")) == 3
+    rows = {key: values for key, *values in browser.rows("#differences")}
+    assert list(rows.items())[-4:] == [
+        ("optim_wrapper.optimizer.lr", ["0.01", "0.01", "0.02"]),
+        ("param_scheduler.0.end", ["8", "11", "unset"]),
+        ("param_scheduler", ["[dict(end=8)]", "[dict(end=11)]", "unset"]),
+        ("lr_config", ["unset", "unset", "dict(step=[8])"]),
+    ]
+    assert not [key for key in rows if key.startswith(("train_", "runner", "data"))]
 
 
 def test_names_can_be_read_at_360_pixels(browser, runs):

@@ -21,10 +21,10 @@ from torch import nn
 from odet import load_config
 from odet.backends.mmdet2.build import build_runner
 from odet.backends.mmdet2.datasets import build_datasets
-from odet.backends.mmdet2.speed import kernels
-from odet.backends.mmdet2.speed.kernels import tune
-from odet.backends.mmdet2.speed.precision import cpu_has_bf16
 from odet.config.extras import Extras
+from odet.engine.speed import kernels
+from odet.engine.speed.kernels import tune
+from odet.engine.speed.precision import cpu_has_bf16
 from odet.runtime import session
 
 ADAM = "optimizer = dict(_delete_=True, type='AdamW', lr=1e-3)"

@@ -1,11 +1,11 @@
-"""The zoo's configs as they are: a spread of families, their packages, and `odet configs`."""
+"""The zoo's configs: a spread of families, their packages, and `odet configs`."""
 
 import shutil
 import sys
 from pathlib import Path
 
 import pytest
-from helpers import variant
+from helpers import NO_SEARCH, variant
 
 import odet
 from odet.config.sections import Section, lookup, plain
@@ -13,7 +13,7 @@ from odet.config.splits import datasets
 from odet.rehearsal.shrink import shrink_images
 
 FASTER_RCNN = "mmdet::faster_rcnn/faster_rcnn_r50_fpn_1x_coco.py"
-# benchmarks/zoo.py rehearses them all. These have the operators, files and packages.
+# benchmarks/zoo.py rehearses them all as they are. These have the operators, files and packages.
 SPREAD = {
     "dcnv2/faster_rcnn_r50_fpn_mdpool_1x_coco.py": "deformable pooling",
     "vfnet/vfnet_r50_fpn_mdconv_c3-c5_mstrain_2x_coco.py": "both deformable convolutions",
@@ -33,11 +33,29 @@ SPREAD = {
     "timm_example/retinanet_timm_efficientnet_b1_fpn_1x_coco.py": "mmcls and timm",
 }
 FEW_STEPS = ("-o", "debug_config.steps=1", "-o", "debug_config.pictures=2")
+# Their widths are not all in settings that are named for channels.
+AT_FULL_WIDTH = ("centernet/", "deformable_detr/", "ld/", "timm_example/")
+
+
+def narrowed(config):
+    """Writes the config with a quarter of the channels in its wide layers, and returns its name."""
+
+    def narrow(value, key=""):
+        if isinstance(value, dict):
+            return {name: narrow(one, name) for name, one in value.items()}
+        if isinstance(value, list):
+            return [narrow(one, key) for one in value]
+        return value // 4 if key.endswith("channels") and value >= 256 else value
+
+    model = narrow(odet.load_config(config).model)
+    model["backbone"]["base_channels"] = 16
+    return variant(f"model = {model}", base=config)
 
 
 @pytest.mark.parametrize("config", SPREAD, ids=SPREAD.values())
 def test_it_rehearses_with_no_data(rehearse, config):
-    report = rehearse(f"mmdet::{config}", *FEW_STEPS)
+    stock = f"mmdet::{config}"
+    report = rehearse(stock if config.startswith(AT_FULL_WIDTH) else narrowed(stock), *FEW_STEPS)
     codes = {found["code"] for found in report["findings"] if found["severity"] != "note"}
     assert codes - {"disk-full"} == {"missing-data"}, report["findings"]
     assert {stage["status"] for stage in report["stages"]} == {"passed"}
@@ -63,7 +81,7 @@ def test_corner_pooling_rehearses_and_its_test_flip_is_no_fault(rehearse):
     narrow = "model = dict(backbone=dict(stage_channels=[8] * 6, feat_channel=8), "
     narrow += "bbox_head=dict(in_channels=8))"
     config = variant(narrow, base="mmdet::cornernet/cornernet_hourglass104_mstest_8x6_210e_coco.py")
-    report = rehearse(config, *FEW_STEPS)
+    report = rehearse(config, *FEW_STEPS, *NO_SEARCH)
     codes = {found["code"] for found in report["findings"] if found["severity"] != "note"}
     assert codes == {"missing-data"}, report["findings"]
 
@@ -116,13 +134,16 @@ def test_the_list_has_every_complete_config_and_needs_no_torch(python):
         "import sys; from odet.cli import main; main(['configs']); print('torch' in sys.modules)"
     )
     _, *rows, has_torch = python("-c", script).output.splitlines()
-    assert (len(rows), has_torch) == (628, "False")
-    assert len({row.split("/")[0] for row in rows}) == 91
+    old = [row for row in rows if row.startswith("mmdet::")]
+    assert (len(old), has_torch) == (628, "False")
+    assert len({row.split("/")[0] for row in old}) == 91
+    assert any(row.startswith("mmdet3::rtmdet/rtmdet_tiny_8xb32-300e_coco.py") for row in rows)
 
 
 @pytest.mark.parametrize("pattern", ["ATSS_r50_fpn_1x", "atss\\*r50*", "mmdet::atss/atss_r5?_*"])
 def test_a_pattern_shows_the_published_figures(cli, pattern):
-    header, row = cli("configs", pattern).output.splitlines()
+    header, row, *others = cli("configs", pattern).output.splitlines()
+    assert all(other.startswith("mmdet3::atss/") for other in others)
     assert header.split() == ["Config", "box", "AP", "Memory", "(GB)"]
     assert row.split() == ["mmdet::atss/atss_r50_fpn_1x_coco.py", "39.4", "3.7"]
 

@@ -8,15 +8,12 @@ run together, or at `interface.py`, which is all that the checks and the config 
 import warnings
 from importlib import import_module
 
-from odet.backends.mmdet2 import imports
+from odet.backends.common import imports, registries
 from odet.data.parsing import garbage_collection_paused
-from odet.project.layout import put_project_on_path
 
-# The frameworks themselves may need these in order to load, if they are the project's own.
-_EARLY_PATCHES = ("old_libraries", "extensions", "collectives")
 _PATCHES = (
     *("annotations", "configs", "datasets", "evaluation", "hooks"),
-    *("images", "indexing", "operators", "panoptic", "training"),
+    *("indexing", "panoptic", "training"),
 )
 # Saved configs name the classes in these modules as `odet.NAME`, so they must be registered.
 _COMPONENTS = ("augmentation", "folder_dataset", "lr_hooks")
@@ -24,16 +21,12 @@ _COMPONENTS = ("augmentation", "folder_dataset", "lr_hooks")
 # Both frameworks give deprecation warnings as they load, which a user can do nothing about.
 with warnings.catch_warnings(), garbage_collection_paused():
     warnings.simplefilter("ignore")
-    put_project_on_path()
-    for _name in _EARLY_PATCHES:
-        import_module(f"{__name__}.patches.{_name}").install()
+    imports.prepare(2)
     imports.import_mmcv()
-    import_module(f"{__name__}.patches.extensions").install_compiler_fallback()
-    import_module(f"{__name__}.patches.registries").install()
-    import_module("odet.ops").install()
+    registries.install(import_module("mmcv.utils").Registry)
     # Before a fork can import the functions that this replaces.
     import_module(f"{__name__}.patches.checkpoints").install()
-    imports.import_mmdet()
+    imports.import_mmdet("apis", "core", "datasets", "models")
     imports.import_todd()
     for _name in _PATCHES:
         import_module(f"{__name__}.patches.{_name}").install()

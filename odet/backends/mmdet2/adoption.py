@@ -12,18 +12,23 @@ from mmcv.parallel import collate, is_module_wrapper
 from mmdet.utils import get_root_logger
 from torch.utils.data import DataLoader, IterableDataset
 
-from odet.backends.mmdet2.datasets import label_names
-from odet.backends.mmdet2.debug_flags import confine_runner
 from odet.backends.mmdet2.evaluation import EvaluationHook
 from odet.backends.mmdet2.hooks import CheckpointHook, why_hook_cannot_be_rehearsed
-from odet.backends.mmdet2.loader import Loader, build_loader
-from odet.backends.mmdet2.nan_guard import NanGuardHook
-from odet.backends.mmdet2.runner import Runner, runner_class
-from odet.backends.mmdet2.script import StartedRun, cannot_rehearse
-from odet.data.built_datasets import Datasets
+from odet.backends.mmdet2.loader import build_loader
+from odet.backends.mmdet2.model import OnDevice
+from odet.backends.mmdet2.runner import runner_class
+from odet.backends.mmdet2.script import StartedRun, start_run
+from odet.data.built_datasets import Datasets, label_names
 from odet.diagnostics.user_code import is_user_code
+from odet.engine.build import Build
+from odet.engine.debug_flags import confine_runner
+from odet.engine.loader import Loader
+from odet.engine.nan_guard import NanGuardHook
+from odet.engine.scripts import cannot_rehearse
 from odet.project.script import Script
 from odet.seeding import seed_host
+
+__all__ = ["adopt", "datasets_of", "start_run"]
 
 _BATCHES_DRAWN = 1000
 _EVALUATION_SETTINGS = ("start", "interval", "by_epoch", "save_best", "rule")
@@ -39,7 +44,6 @@ class ScriptLoader(Loader):
             theirs.dataset, seed=seed, rank=0, batch_sampler=theirs.batch_sampler, **settings
         )
         vars(self).update(sampler=theirs.sampler, batch_size=theirs.batch_size)
-        del self._fetch_settings["batch_sampler"]
         self._first_batches: list[list[int]] = []
         # A sampler or a collate function of the project's may need a batch of a certain mix.
         joins = getattr(self.collate_fn, "func", self.collate_fn)
@@ -91,22 +95,24 @@ def adopt(
     script: Script,
     cfg: Config,
     device: torch.device,
-    base: type[Runner],
+    build: Build,
     not_tested: Callable[[str], None],
 ) -> Any:
     """The same object, at step 0, with odet's runner among its classes."""
     runner, theirs = started.runner, _loaders_by_phase(started, script)
     confine_runner(runner, Path(cfg.work_dir))
-    runner.__class__ = runner_class(type(runner), base)
+    runner.__class__ = runner_class(type(runner), build.base)
     if own_save := vars(runner).pop("save_checkpoint", None):
         runner.users_save = own_save
     model = runner.model.module if is_module_wrapper(runner.model) else runner.model
-    runner.model = base.model_wrapper(model, device)
+    runner.model = OnDevice(model, device)
     runner.logger, runner._epoch, runner._iter = get_root_logger(), 0, 0
     names = {"CLASSES": label_names(theirs["train"].dataset)}
     runner.meta = {"env_info": "", "config": "", **names, **(runner.meta or {})}
     loaders: dict[str, Loader] = {key: ScriptLoader(one, cfg.seed) for key, one in theirs.items()}
-    runner.prepare(loaders, started.workflow, cfg.seed, {}, None)
+    runner.workflow, runner.timestamp = started.workflow, build.timestamp
+    loaders["train"].steps_per_epoch = build.steps_per_epoch or len(loaders["train"])
+    runner.prepare(loaders, cfg.seed, {}, None)
     for hook in list(runner.hooks):
         if why := why_hook_cannot_be_rehearsed({"type": type(hook)}):
             runner.hooks.remove(hook)

@@ -1,6 +1,5 @@
-"""The one function that turns a config into a runner. Training and rehearsal both use it."""
+"""Turn a config of MMDetection 2 into a runner. Training and rehearsal both use it."""
 
-import platform
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -13,84 +12,74 @@ from mmcv.runner import HOOKS, RUNNERS, get_dist_info
 from mmdet.utils import get_root_logger
 from torch.utils.data import DataLoader, TensorDataset
 
-from odet.backends.mmdet2.available import find
-from odet.backends.mmdet2.datasets import label_names
-from odet.backends.mmdet2.early_stopping import STOPPING_PRIORITY, EarlyStoppingHook, StopHook
-from odet.backends.mmdet2.ema import WeightAverageHook
+from odet.backends.common.available import find
 from odet.backends.mmdet2.evaluation import EvaluationHook
-from odet.backends.mmdet2.loader import Loader, build_loader
+from odet.backends.mmdet2.loader import build_loader
 from odet.backends.mmdet2.model import OnDevice, build_model
-from odet.backends.mmdet2.nan_guard import NanGuardHook
-from odet.backends.mmdet2.runner import Runner, runner_class
-from odet.backends.mmdet2.speed.cpu_kernels import active_cpu_kernels
+from odet.backends.mmdet2.runner import MmcvRunner, runner_class
 from odet.backends.mmdet2.speed.fast_pipeline import speed_up
-from odet.backends.mmdet2.speed.kernels import fuse, tune
 from odet.backends.mmdet2.speed.multigrid import MultigridHook
 from odet.backends.mmdet2.speed.precision import amp_optimizer_hook
-from odet.backends.mmdet2.tiled_inference import ValidationTiling
 from odet.config.components import component_class
 from odet.config.dump import config_text
 from odet.config.extras import extras_of, wants_val_loss
-from odet.config.load import copy_config
 from odet.config.sections import Section
 from odet.config.settings import (
-    experiment_settings,
-    output_folders,
-    resume_holders,
     resume_source,
     runner_settings,
 )
 from odet.config.splits import workflow
-from odet.data.built_datasets import Datasets
-from odet.distributed.devices import hardware_name
+from odet.data.built_datasets import Datasets, label_names
 from odet.distributed.ranks import wait_for_ranks
+from odet.engine.build import (
+    PLAIN_BUILD,
+    Build,
+    environment_text,
+    register_first_hooks,
+    register_stopping,
+    seed_of_rank,
+    settings_to_compare_on_resume,
+    without_resuming,
+    working_copy,
+)
+from odet.engine.loader import Loader
+from odet.engine.speed.kernels import fuse, tune
+from odet.engine.tiled_inference import ValidationTiling
 from odet.seeding import seed_everything
-from odet.version import __version__
 
 # The one that MMDetection's own training uses, which is MMCV's until 2.24.
 build_optimizer = find("apis.train.build_optimizer") or mmcv.runner.build_optimizer
 
 
 def build_runner(
-    cfg: Config,
-    data: Datasets,
-    device: torch.device,
-    mirror_of: Callable[[Path], Path] | None = None,
-    base: type[Runner] = Runner,
-) -> Runner:
-    """Build a runner at step 0, ready to load or resume. `cfg` must have `seed` and `work_dir`.
-
-    On a bucket, `mirror_of` maps each output folder of the config to its local mirror.
-    """
-    meta = _meta(cfg, data)
-    settings = _settings_to_compare_on_resume(cfg, data)
-    run_folder = Path(cfg.work_dir)
-    cfg = copy_config(cfg)  # MMCV's builders consume parts of it.
-    if mirror_of is not None:
-        for section, name in [(Section.of(cfg), "work_dir"), *output_folders(Section.of(cfg))]:
-            section.set(name, str(mirror_of(Path(section.get(name)))))
-    seed = cfg.seed + get_dist_info()[0] if cfg.get("diff_seed") else cfg.seed
-    seed_everything(seed)
-
-    model = base.model_wrapper(build_model(cfg, for_training=True), device)
+    cfg: Config, data: Datasets, device: torch.device, build: Build = PLAIN_BUILD
+) -> MmcvRunner:
+    meta, settings = _meta(cfg, data), settings_to_compare_on_resume(cfg, data)
+    run_folder, cfg = Path(cfg.work_dir), working_copy(cfg, build)
+    seed_everything(seed := seed_of_rank(cfg))
+    model = OnDevice(build_model(cfg, for_training=True), device)
     model.module.CLASSES = meta["CLASSES"]
     tune(model.module, extras_of(Section.of(cfg)), device)
     _synchronise(model, cfg)
 
     arguments = runner_settings(Section.of(cfg))
-    runner = runner_class(_configured_runner(arguments.pop("type", "EpochBasedRunner")), base)(
+    runner = runner_class(
+        _configured_runner(arguments.pop("type", "EpochBasedRunner")), build.base
+    )(
         model=model,
         optimizer=build_optimizer(model, cfg.optimizer),
         work_dir=str(cfg.work_dir),
         logger=get_root_logger(),
-        meta={"env_info": _environment(model), **meta},
+        meta={"env_info": environment_text(model), **meta},
         **arguments,
     )
-    runner.is_mirrored = mirror_of is not None
+    runner.is_mirrored, runner.workflow = build.mirror_of is not None, workflow(cfg)
+    runner.timestamp = build.timestamp or runner.timestamp
     for optimizer in runner.optimizers.values():
         fuse(optimizer)
     loaders = _workflow_loaders(cfg, data, device)
-    runner.prepare(loaders, workflow(cfg), seed, settings, resume_source(Section.of(cfg)))
+    loaders["train"].steps_per_epoch = build.steps_per_epoch or len(loaders["train"])
+    runner.prepare(loaders, seed, settings, resume_source(Section.of(cfg)))
     _register_hooks(runner, cfg, data, run_folder)
     return runner
 
@@ -120,11 +109,9 @@ def _workflow_loaders(cfg: Config, data: Datasets, device: torch.device) -> dict
     return loaders
 
 
-def _register_hooks(runner: Runner, cfg: Config, data: Datasets, run_folder: Path) -> None:
+def _register_hooks(runner: MmcvRunner, cfg: Config, data: Datasets, run_folder: Path) -> None:
     extras = extras_of(Section.of(cfg))
-    if extras.ema_decay:
-        WeightAverageHook(extras.ema_decay).register(runner)
-    runner.guard = NanGuardHook(runner, run_folder)
+    register_first_hooks(runner, cfg, run_folder)
     if extras.multigrid:
         cfg.lr_config = cfg.get("lr_config") or {"policy": "fixed"}
         MultigridHook().register(runner)
@@ -137,7 +124,6 @@ def _register_hooks(runner: Runner, cfg: Config, data: Datasets, run_folder: Pat
         momentum_config=cfg.get("momentum_config"),
         custom_hooks_config=cfg.get("custom_hooks"),
     )
-    evaluation = early_stopping = None
     if data.val is not None:
         evaluation = build_evaluation(cfg, build_loader(cfg, "val", data.val))
         runner.register_hook(evaluation, "LOW")
@@ -146,13 +132,7 @@ def _register_hooks(runner: Runner, cfg: Config, data: Datasets, run_folder: Pat
             evaluation.tiling = ValidationTiling(Section.of(cfg), extras.tile_size)
         if wants_val_loss(Section.of(cfg)):
             evaluation.loss_loader = build_loader(cfg, "val_for_loss", data.val_for_loss)
-        if extras.early_stopping:
-            early_stopping = EarlyStoppingHook(extras.early_stopping, evaluation)
-            runner.register_hook(early_stopping, "LOW")
-    if extras.max_iters or early_stopping:
-        runner.register_hook(
-            StopHook(extras.max_iters, early_stopping, evaluation), STOPPING_PRIORITY
-        )
+    register_stopping(runner, cfg)
 
 
 def build_config_hooks(cfg: Config, device: torch.device) -> Iterator[Callable[[], object]]:
@@ -190,34 +170,8 @@ def _meta(cfg: Config, data: Datasets) -> dict[str, Any]:
     return {
         "mmcv_version": mmcv.__version__,
         "mmdet_version": mmdet.__version__,
-        "config": config_text(_without_resuming(cfg)),
+        "config": config_text(without_resuming(cfg)),
         "seed": cfg.seed,
         "exp_name": Path(cfg.filename or "config.py").name,
         "CLASSES": label_names(data.train),
     }
-
-
-def _environment(model: OnDevice) -> str:
-    kernels = ", ".join(active_cpu_kernels(model)) or "none"
-    return (
-        f"odet {__version__}, Python {platform.python_version()}, torch {torch.__version__}, "
-        f"{hardware_name(model.output_device)}, {platform.platform()}, CPU kernels: {kernels}"
-    )
-
-
-def _settings_to_compare_on_resume(cfg: Config, data: Datasets) -> dict[str, str]:
-    """Checkpoints hold these under the same names, so the names are permanent."""
-    return experiment_settings(Section.of(cfg)) | {
-        "number of devices": str(get_dist_info()[1]),
-        "training pictures": str(len(data.train)),
-        **{f"label {label}": repr(name) for label, name in enumerate(label_names(data.train))},
-    }
-
-
-def _without_resuming(cfg: Config) -> Config:
-    """A copy that resumes nothing, so that the saved config repeats the whole run."""
-    root = Section.of(cfg := copy_config(cfg))
-    root.drop("auto_resume")
-    for section in resume_holders(root):
-        section.set("resume_from", None)
-    return cfg

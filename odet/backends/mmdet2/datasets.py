@@ -1,7 +1,8 @@
 """Build the datasets that a config names, and read their class names and ground truth."""
 
-from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -9,22 +10,28 @@ from mmcv import Config, ConfigDict
 from mmdet.datasets import CocoDataset, build_dataset
 from mmdet.datasets.custom import CustomDataset
 
-from odet.backends.mmdet2.available import class_or_empty
+from odet.backends.common.available import class_or_empty
 from odet.backends.mmdet2.folder_dataset import FolderDataset
-from odet.backends.mmdet2.log import prints_logged
 from odet.backends.mmdet2.model import for_batches
 from odet.config import splits
+from odet.config.components import role_classes
 from odet.config.extras import wants_val_loss
 from odet.config.sections import Section, plain
 from odet.config.settings import loader_settings
 from odet.config.splits import workflow
 from odet.data import synthetic
-from odet.data.built_datasets import Datasets, built_sources
+from odet.data.built_datasets import Datasets, ListedImage, built_sources
 from odet.data.detections import GroundTruth
 from odet.data.synthetic import Settings, SyntheticSpec
+from odet.engine.log import prints_logged
 
-# A dataset gets synthetic data in the format of its nearest base here.
-SYNTHETIC_WRITERS: dict[type, Callable[[SyntheticSpec], Settings]] = {
+READING_METHODS: tuple[str, ...] = (
+    *("load_annotations", "get_ann_info", "_parse_ann_info", "_filter_imgs"),
+)
+SAMPLE_METHODS: tuple[str, ...] = (
+    *("__getitem__", "prepare_train_img", "prepare_test_img", "pre_pipeline"),
+)
+SYNTHETIC_WRITERS: Mapping[type, Callable[[SyntheticSpec], Settings]] = {
     CustomDataset: synthetic.write_arrays,
     class_or_empty("datasets.XMLDataset"): synthetic.write_xml,
     CocoDataset: synthetic.write_plain,
@@ -112,25 +119,47 @@ def known_labels(dataset: Any) -> tuple[str, ...]:
     return configured if configured and not set(names) <= set(configured) else names
 
 
-def label_names(dataset: Any) -> tuple[str, ...]:
-    """The name of each label. A class that the file lacks still has an output, at the end."""
-    known = known_labels(dataset)
-    return known + tuple(name for name in configured_names(dataset) if name not in known)
+def classes_in_config(cls: Any, given: Any) -> Sequence[str] | None:
+    return cls.get_classes(given) if inspect.ismethod(getattr(cls, "get_classes", None)) else None
 
 
-def images_of(dataset: Any) -> Iterator[tuple[Path, GroundTruth]]:
-    """Each image's file and ground truth, in the order of the dataset's results."""
-    for source in built_sources(dataset):
-        for index, info in enumerate(source.data_infos):
-            annotation = source.get_ann_info(index)
-            crowds, labels = _crowds(source, info, annotation)
-            boxes = np.reshape(annotation["bboxes"], (-1, 4))
-            truth = GroundTruth(boxes, np.asarray(annotation["labels"], int), crowds, labels)
-            yield image_file(source, info), truth
+def thing_classes(cls: Any) -> Sequence[str]:
+    return getattr(cls, "THING_CLASSES", None) or ()
 
 
-def image_file(source: Any, info: dict[str, Any]) -> Path:
-    return Path(source.img_prefix or "", info.get("img_info", info)["filename"])
+def listed_image(source: Any, index: int) -> ListedImage:
+    info = source.data_infos[index]
+    name = info.get("img_info", info)["filename"]
+    return ListedImage(source.img_prefix or "", name, info.get("width"), info.get("height"))
+
+
+def annotation_of(source: Any, index: int) -> Mapping[str, Any]:
+    return source.get_ann_info(index)
+
+
+def prepare_sample(source: Any, index: int, *, training: bool) -> Any:
+    return (source.prepare_train_img if training else source.prepare_test_img)(index)
+
+
+def ground_truth(source: Any, index: int) -> GroundTruth:
+    annotation = source.get_ann_info(index)
+    crowds, labels = _crowds(source, source.data_infos[index], annotation)
+    boxes = np.reshape(annotation["bboxes"], (-1, 4))
+    return GroundTruth(boxes, np.asarray(annotation["labels"], int), crowds, labels)
+
+
+@contextmanager
+def at_largest_scale(transforms: list[Any]) -> Iterator[bool]:
+    resizes: list[Any] = [one for one in transforms if isinstance(one, role_classes("resize"))]
+    settings = [(one, one.img_scale, one.ratio_range) for one in resizes if one.img_scale]
+    for resize, scales, ratios in settings:
+        resize.img_scale = [max(scales, key=np.prod)]
+        resize.ratio_range = ratios and (max(ratios),) * 2
+    try:
+        yield any(ratios or len(scales) > 1 for _, scales, ratios in settings)
+    finally:
+        for resize, scales, ratios in settings:
+            resize.img_scale, resize.ratio_range = scales, ratios
 
 
 def _crowds(source: Any, info: dict[str, Any], annotation: Any) -> tuple[np.ndarray, np.ndarray]:

@@ -1,24 +1,16 @@
 """`odet.FolderDataset`: a dataset for a folder in any format and layout that odet can read."""
 
-import hashlib
-import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-import platformdirs
 from mmcv.utils import Registry
 from mmdet.datasets import DATASETS, CocoDataset
 from mmdet.datasets.custom import CustomDataset
 
-from odet.backends.mmdet2.patches.annotations import COCO, build_index
+from odet.backends.common.folders import category_names, index_folder
+from odet.backends.mmdet2.patches.annotations import COCO
 from odet.config.settings import VOC_METRICS
-from odet.data.annotations import Annotations, ImageRecord, Record
-from odet.data.formats.coco import coco_document
-from odet.data.images import is_embedded, open_image
-from odet.data.selection import read_split
-from odet.diagnostics.findings import OdetError
-from odet.storage.files import written_whole
+from odet.data.annotations import Record
 
 
 @Registry("dataset", parent=DATASETS, scope="odet").register_module()
@@ -36,12 +28,10 @@ class FolderDataset(CocoDataset):
         super().__init__(*args, **more)
 
     def load_annotations(self, ann_file: str) -> list[Record]:
-        split = read_split(ann_file, self.img_prefix, self._folder_split, self.CLASSES)
-        for problem in split.problems:
-            if problem.severity == "error":
-                raise OdetError.of(problem)
-        self.CLASSES = tuple(self.CLASSES or split.annotations.classes)
-        self.coco, self.img_prefix = _indexed(split.annotations)
+        self.coco = COCO()
+        place = ann_file, self.img_prefix, self._folder_split
+        self.img_prefix = index_folder(self.coco, *place, self.CLASSES)
+        self.CLASSES = tuple(self.CLASSES or category_names(self.coco))
         self.cat_ids = list(self.coco.cats)[: len(self.CLASSES)]
         self.cat2label = {category: label for label, category in enumerate(self.cat_ids)}
         self.img_ids = list(self.coco.imgs)
@@ -68,39 +58,3 @@ class FolderDataset(CocoDataset):
             else:
                 values |= super().evaluate(results, name, logger, **settings)
         return values
-
-
-def _indexed(annotations: Annotations) -> tuple[COCO, str]:
-    """A COCO index of the annotations, and the folder that its file names are relative to."""
-    coco = COCO()
-    coco.dataset = coco_document(annotations)
-    files = [os.path.normpath(_file_of(image).absolute()) for image in annotations.images]
-    top = os.path.commonpath([Path(file).parent for file in files]) if files else ""
-    for info, file in zip(coco.dataset["images"], files, strict=True):
-        info["file_name"] = Path(file).relative_to(top).as_posix()
-    for record in coco.dataset["annotations"]:
-        # Like a crowd, a difficult object is neither trained on nor counted as missed.
-        record["iscrowd"] |= bool(record.get("difficult"))
-    build_index(coco)
-    return coco, top
-
-
-def _file_of(image: ImageRecord) -> Path:
-    """A pipeline loads files, so an image that is embedded in a LabelMe file is cached as one."""
-    if image.file is None:
-        expected = Path(image.sought_in, image.name)
-        if image.instances:  # Training may leave out one without boxes, and then never misses it.
-            message = "The annotations name this image, but it is not there."
-            remedy = "Restore it, or take it out of the annotations."
-            raise OdetError(message, code="missing-data/image", where=str(expected), remedy=remedy)
-        return expected
-    if not is_embedded(image.file):
-        return Path(image.file)
-    with open_image(image.file) as stream:
-        content = stream.read()
-    folder = platformdirs.user_cache_path("odet") / "embedded" / hashlib.sha256(content).hexdigest()
-    if not (file := folder / Path(image.name.replace("\\", "/")).name).is_file():
-        folder.mkdir(parents=True, exist_ok=True)
-        with written_whole(file, os.getpid()) as partial:
-            partial.write_bytes(content)
-    return file

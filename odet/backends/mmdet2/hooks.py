@@ -1,83 +1,15 @@
-"""The base class of odet's hooks, the metrics that they get, and the checkpoint hook."""
+"""MMCV's checkpoint hook made safe, and the hooks that a rehearsal goes without."""
 
 import os
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass, field
-from numbers import Real
 from pathlib import Path
 from typing import Any
 
 from mmcv import runner as stock
-from mmcv.runner import Hook as Hook  # The alias exports it to the code outside the backend.
-from mmcv.runner import OptimizerHook as OptimizerHook
 from mmcv.runner.hooks.profiler import ProfilerHook
 
-from odet.backends.mmdet2.patches.evaluation import ClassMetrics
 from odet.config.components import component_class
-from odet.diagnostics.findings import OdetError, did_you_mean
-
-
-@dataclass(frozen=True)
-class EvaluationResult:
-    """The metrics of one evaluation."""
-
-    values: dict[str, float] = field(default_factory=dict)
-    metric: str | None = None
-    """The metric that ranks checkpoints. A COCO evaluation has none if nothing was detected."""
-    by_class: ClassMetrics = field(default_factory=dict)
-
-    @property
-    def main(self) -> float | None:
-        return self.values[self.metric] if self.metric else None
-
-
-def numeric_metrics(metrics: dict[str, Any]) -> dict[str, float]:
-    return {name: float(value) for name, value in metrics.items() if isinstance(value, Real)}
-
-
-def require_metric(name: str, metrics: dict[str, float], key: str) -> None:
-    if name not in metrics:
-        raise OdetError(
-            f"The evaluation gives no metric named {name!r}.",
-            code="unknown-metric",
-            where=key,
-            remedy=did_you_mean(name, metrics, f"It gives {', '.join(metrics)}."),
-        )
-
-
-class EngineHook(Hook):
-    """A hook that odet's runner also calls at these moments, which MMCV has no stages for."""
-
-    def after_resume(self, runner: Any) -> None:
-        """All of the checkpoint's state has been restored."""
-
-    def before_real_step(self, runner: Any) -> None:
-        """In a rehearsal: all hooks have prepared the step, and the model will be called."""
-
-    def before_evaluation(self, runner: Any, batches: int) -> None:
-        pass
-
-    def after_evaluation_batch(self, runner: Any) -> None:
-        pass
-
-    def before_metrics(self, runner: Any, dataset: Any, results: list[Any]) -> None:
-        """On rank 0 only. `results` may be changed in place."""
-
-    def after_evaluation(self, runner: Any, metrics: EvaluationResult) -> None:
-        """On rank 0 only."""
-
-    def before_save(self, runner: Any, path: Path, with_optimizer: bool, is_best: bool) -> None:
-        """On rank 0 only, as is `after_save`. Hooks' state is read after this."""
-
-    def after_save(self, runner: Any, path: Path, with_optimizer: bool, is_best: bool) -> None:
-        pass
-
-    def before_delete(self, runner: Any, path: Path) -> None:
-        """On rank 0 only. A checkpoint is about to be deleted."""
-
-    def after_replay_saved(self, runner: Any) -> None:
-        """On rank 0 only, while the others wait. The run is about to end."""
 
 
 class CheckpointHook(stock.CheckpointHook):

@@ -1,13 +1,18 @@
 """`odet.framework.Framework` for MMDetection 2.x. That protocol documents each function."""
 
-from argparse import Namespace
+# ruff: noqa: F401 - the protocol says which of the imported names are passed on.
+
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
+from logging import Logger
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
-from mmcv import Config, DictAction
-from mmcv.parallel import DataContainer
+from mmcv import Config
+from mmcv.cnn import NORM_LAYERS
+from mmcv.ops import MultiScaleDeformableAttention
 from mmcv.runner import (
     HOOKS,
     OPTIMIZERS,
@@ -15,46 +20,99 @@ from mmcv.runner import (
     CheckpointHook,
     EMAHook,
     Hook,
+    OptimizerHook,
     TensorboardLoggerHook,
 )
 from mmcv.utils import Registry
+from mmcv.utils import logging as mmcv_logging
 from mmdet import datasets, models
+from mmdet.apis.test import collect_results_cpu as collect_through_folder
 from mmdet.core import EvalHook
 from mmdet.core.bbox.builder import BBOX_ASSIGNERS, BBOX_CODERS, BBOX_SAMPLERS
 from mmdet.datasets.custom import CustomDataset
+from mmdet.datasets.pipelines import Compose as compose  # noqa: N813
 from mmdet.models.dense_heads.base_dense_head import BaseDenseHead
+from mmdet.models.roi_heads.base_roi_head import BaseRoIHead
 from mmdet.utils import get_root_logger
 
-from odet.backends.mmdet2 import inference
-from odet.backends.mmdet2.available import class_or_empty, find
-from odet.backends.mmdet2.datasets import build_source, configured_names, known_labels, label_names
+from odet.backends.common.available import class_or_empty, find
+from odet.backends.common.configs import recording
+from odet.backends.common.masks import paste_mask
+from odet.backends.common.registries import all_registries
+from odet.backends.mmdet2 import adoption
+from odet.backends.mmdet2.build import build_config_hooks, build_runner
+from odet.backends.mmdet2.datasets import (
+    READING_METHODS,
+    SAMPLE_METHODS,
+    SYNTHETIC_WRITERS,
+    annotation_of,
+    at_largest_scale,
+    build_datasets,
+    build_evaluation_split,
+    build_source,
+    build_training_split,
+    classes_in_config,
+    configured_names,
+    ground_truth,
+    known_labels,
+    listed_image,
+    prepare_sample,
+    thing_classes,
+)
 from odet.backends.mmdet2.folder_dataset import FolderDataset
-from odet.backends.mmdet2.hooks import numeric_metrics
-from odet.backends.mmdet2.initial_weights import read_initial_weights
+from odet.backends.mmdet2.hooks import why_hook_cannot_be_rehearsed
+from odet.backends.mmdet2.inference import (
+    evaluate_test_split,
+    file_fields,
+    image_fields,
+    inference_steps,
+    meta_of_weights,
+    prepare_for_inference,
+    show_result,
+    switch_on_test_time_augmentation,
+    write_in_dataset_format,
+)
+from odet.backends.mmdet2.loader import build_loader
 from odet.backends.mmdet2.loader import collate_samples as collate
-from odet.backends.mmdet2.log import prints_logged
-from odet.backends.mmdet2.model import INITIALISES_WHEN_BUILT, OnDevice, bare_detector, detect
-from odet.backends.mmdet2.patches.checkpoints import load_existing, load_from_local
-from odet.backends.mmdet2.patches.configs import recording
-from odet.backends.mmdet2.patches.datasets import keep_images
-from odet.backends.mmdet2.patches.registries import all_registries
-from odet.backends.mmdet2.speed.fast_pipeline import fast_loader_obstacle
+from odet.backends.mmdet2.model import (
+    INITIALISES_WHEN_BUILT,
+    OnDevice,
+    at_its_most_demanding,
+    bare_detector,
+    build_model,
+    largest_test_batch,
+)
+from odet.backends.mmdet2.onnx import describe_preprocessing, onnx_decoder
+from odet.backends.mmdet2.patches.checkpoints import load_existing
+from odet.backends.mmdet2.patches.datasets import keep_images, limit_redraws
+from odet.backends.mmdet2.patches.training import as_imported_with_gpu
+from odet.backends.mmdet2.samples import (
+    as_result,
+    batch_images,
+    batch_parts,
+    content_of,
+    input_shapes,
+    keep_objects,
+    last_image_metadata,
+    result_like,
+    sample_parts,
+    set_last_image_metadata,
+    unwrap,
+    with_image,
+    with_masks_encoded,
+    with_own_annotations,
+    without_boxes,
+)
+from odet.backends.mmdet2.script import config_of_script
+from odet.backends.mmdet2.speed.fast_pipeline import fast_loader_obstacle, speed_up
+from odet.backends.mmdet2.speed.precision import asks_for_fp16, without_fp16
+from odet.config.sections import Section
+from odet.engine.hub_detr import in_zoo_form
 from odet.framework import ComponentRole, ParsedFile, RegistryName
+from odet.storage.checkpoints import Checkpoint
+from odet.storage.loading import load_from_local
 
-__all__ = [
-    "INITIALISES_WHEN_BUILT",
-    "bare_detector",
-    "build_source",
-    "collate",
-    "configured_names",
-    "detect",
-    "fast_loader_obstacle",
-    "keep_images",
-    "known_labels",
-    "label_names",
-    "read_initial_weights",
-]
-
+wrap_model = OnDevice
 PACKAGES: tuple[str, ...] = ("mmdet", "mmcv")
 
 
@@ -118,6 +176,7 @@ _ROLES: dict[ComponentRole, tuple[RegistryName, tuple[type, ...]]] = {
     "open images dataset": ("dataset", (class_or_empty("datasets.OpenImagesDataset"),)),
     "folder dataset": ("dataset", (FolderDataset,)),
     "hook": ("hook", (Hook,)),
+    "optimizer hook": ("hook", (OptimizerHook,)),
     "checkpoint hook": ("hook", (CheckpointHook,)),
     "evaluation hook": ("hook", (EvalHook,)),
     "ema hook": ("hook", (EMAHook, class_or_empty("core.hook.ema.BaseEMAHook"))),
@@ -125,6 +184,11 @@ _ROLES: dict[ComponentRole, tuple[RegistryName, tuple[type, ...]]] = {
     "constant ema hook": ("hook", (EMAHook, class_or_empty("core.LinearMomentumEMAHook"))),
     "class count hook": ("hook", (class_or_empty("datasets.NumClassCheckHook"),)),
     "tensorboard hook": ("hook", (TensorboardLoggerHook,)),
+    "detector": ("model", (models.BaseDetector,)),
+    "dense head": ("model", (BaseDenseHead,)),
+    "roi head": ("model", (BaseRoIHead,)),
+    "head with classes last": ("model", (class_or_empty("models.YOLOV3Head"),)),
+    "deformable attention": ("model", (MultiScaleDeformableAttention,)),
     "class head": ("model", (BaseDenseHead, *_OTHER_HEADS)),
     "iou loss": ("model", _IOU_LOSSES),
     "logit loss": (
@@ -146,15 +210,6 @@ def make_config(values: dict[str, Any], file: str | None, text: str) -> Config:
     return Config(values, cfg_text=text or "\n", filename=file)
 
 
-def parse_assignment(assignment: str) -> dict[str, Any]:
-    parsed = Namespace()
-    try:
-        DictAction([], "values")(None, parsed, [assignment])
-    except AssertionError as error:
-        raise ValueError(assignment) from error
-    return parsed.values
-
-
 def registry(name: RegistryName) -> Any:
     return _REGISTRIES[name]
 
@@ -172,8 +227,20 @@ def replaced_functions() -> list[Any]:
     return list(filter(None, map(find, paths)))
 
 
-def unwrap(value: Any) -> Any:
-    return value.data if isinstance(value, DataContainer) else value
+def complete_config(root: Section) -> None:
+    """This generation implies nothing, and odet's settings have its names."""
+
+
+def norm_layers() -> dict[str, type]:
+    return NORM_LAYERS.module_dict
+
+
+def logger() -> Logger:
+    return get_root_logger()
+
+
+def without_own_log_handlers(names: Iterable[str]) -> AbstractContextManager[Any]:
+    return patch.dict(mmcv_logging.logger_initialized, dict.fromkeys(names, True))
 
 
 def load_checkpoint(name: str) -> Any:
@@ -182,11 +249,5 @@ def load_checkpoint(name: str) -> Any:
     return load_from_local(name, lazy=True)
 
 
-def predict(model: Any, loader: Any) -> list[Any]:
-    return inference.predict(model, loader, lambda batch, results: None)
-
-
-def evaluate(dataset: Any, results: list[Any], hook: Any) -> dict[str, float]:
-    with prints_logged():
-        metrics = dataset.evaluate(results, logger=get_root_logger(), **hook.eval_kwargs)
-    return numeric_metrics(metrics)
+def read_initial_weights(name: str) -> Checkpoint:
+    return in_zoo_form(Checkpoint.read(name))

@@ -3,11 +3,12 @@
 Saved configs refer to these classes by name, so the names are permanent.
 """
 
-import math
 from typing import Any
 
 from mmcv.runner import HOOKS, LrUpdaterHook
 from mmcv.utils import Registry
+
+from odet.recipes import curves
 
 _HOOKS = Registry("hook", parent=HOOKS, scope="odet")
 
@@ -17,11 +18,12 @@ class _Schedule(LrUpdaterHook):
         super().__init__(by_epoch=by_epoch, **warmup)
         self.warmup_ratio = warmup.get("warmup_ratio", 0)  # MMCV refuses to be given 0.
 
-    def progress(self, runner: Any) -> float:
-        """0 at the end of the warm-up, and 1 at the end of the run. `by_epoch` rounds it down."""
+    def moment(self, runner: Any) -> tuple[float, int]:
+        """A curve's `progress` and `done`. `by_epoch` rounds them down to the epoch's start."""
         step = runner.epoch * len(runner.data_loader) if self.by_epoch else runner.iter
         warmup = self.warmup_iters if self.warmup else 0
-        return max(step - warmup, 0) / max(runner.max_iters - warmup, 1)
+        done = runner.epoch if self.by_epoch else runner.iter
+        return curves.progress_at(step, warmup, runner.max_iters), done
 
 
 @_HOOKS.register_module()
@@ -33,7 +35,7 @@ class ConstantLrUpdaterHook(_Schedule):
 @_HOOKS.register_module()
 class LinearLrUpdaterHook(_Schedule):
     def get_lr(self, runner: Any, base_lr: float) -> float:
-        return base_lr * (1 - self.progress(runner))
+        return curves.linear(base_lr, *self.moment(runner))
 
 
 @_HOOKS.register_module()
@@ -43,7 +45,7 @@ class CosineLrUpdaterHook(_Schedule):
         self.num_cycles = num_cycles
 
     def get_lr(self, runner: Any, base_lr: float) -> float:
-        return base_lr * (1 + math.cos(2 * math.pi * self.num_cycles * self.progress(runner))) / 2
+        return curves.cosine(base_lr, *self.moment(runner), num_cycles=self.num_cycles)
 
 
 @_HOOKS.register_module()
@@ -53,9 +55,9 @@ class CosineWithRestartsLrUpdaterHook(_Schedule):
         self.num_cycles = num_cycles
 
     def get_lr(self, runner: Any, base_lr: float) -> float:
-        # Rounded, or a restart would come a step late where the product falls just short of 1.
-        within_cycle = round(self.num_cycles * self.progress(runner), 12) % 1
-        return base_lr * (1 + math.cos(math.pi * within_cycle)) / 2
+        return curves.cosine_with_restarts(
+            base_lr, *self.moment(runner), num_cycles=self.num_cycles
+        )
 
 
 @_HOOKS.register_module()
@@ -65,8 +67,9 @@ class PolynomialLrUpdaterHook(_Schedule):
         self.power, self.lr_end = power, lr_end
 
     def get_lr(self, runner: Any, base_lr: float) -> float:
-        end = min(self.lr_end, base_lr)  # A group's learning rate may be below `lr_end`.
-        return end + (base_lr - end) * (1 - self.progress(runner)) ** self.power
+        return curves.polynomial(
+            base_lr, *self.moment(runner), power=self.power, lr_end=self.lr_end
+        )
 
 
 @_HOOKS.register_module()
@@ -78,5 +81,6 @@ class LambdaDecayLrUpdaterHook(_Schedule):
         self.decay, self.start = decay, start
 
     def get_lr(self, runner: Any, base_lr: float) -> float:
-        done = runner.epoch if self.by_epoch else runner.iter
-        return base_lr * self.decay ** max(done + 1 - self.start, 0)
+        return curves.lambda_decay(
+            base_lr, *self.moment(runner), decay=self.decay, start=self.start
+        )

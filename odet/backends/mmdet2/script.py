@@ -4,13 +4,11 @@ A rehearsal starts the script anew for each runner that it needs, as a restarted
 of the first runner would not do, because closures and hooks would still refer to the original.
 """
 
-import runpy
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from multiprocessing import spawn
 from typing import Any, NoReturn
 from unittest.mock import patch
 
@@ -20,12 +18,10 @@ from mmcv.utils import build_from_cfg
 from torch import distributed, nn
 from yapf.yapflib.yapf_api import FormatCode
 
-from odet.backends.mmdet2.log import kept_off_the_terminal
 from odet.backends.mmdet2.patches.datasets import build_subset
 from odet.config.sections import Section, plain, same
-from odet.diagnostics.findings import OdetError
 from odet.diagnostics.user_code import is_user_file
-from odet.framework import set_up_child
+from odet.engine.scripts import Interrupt, cannot_rehearse, run_script, run_until_interrupted
 from odet.project.script import Script
 
 _before_building: list[Callable[[], None]] = []
@@ -43,43 +39,12 @@ class StartedRun:
     workflow: list[tuple[str, int]]
 
 
-class _Interrupt(BaseException):
-    """Leaves the script. It is no `Exception`, so that the script's handlers let it through."""
-
-    def __init__(self, result: Any) -> None:
-        self.result = result
-
-
-def run_script(script: Script) -> None:
-    """As `python SCRIPT ARGUMENTS` does."""
-    stock_preparation = spawn.get_preparation_data
-
-    def preparation(name: str) -> dict[str, Any]:
-        # A spawned worker unpickles this before it imports the script, which needs the patches.
-        return {"odet": _SetUpWhenUnpickled(), **stock_preparation(name)}
-
-    folder = str(script.path.resolve().parent)
-    if folder in sys.path:
-        sys.path.remove(folder)
-    sys.path.insert(0, folder)
-    with (
-        patch.object(sys, "argv", [str(script.path), *script.arguments]),
-        patch.object(spawn, "get_preparation_data", preparation),
-    ):
-        runpy.run_path(str(script.path), run_name="__main__")
-
-
-class _SetUpWhenUnpickled:
-    def __reduce__(self) -> tuple[Any, ...]:
-        return set_up_child, (sys.path,)
-
-
-def config_of(script: Script) -> tuple[dict[str, Any], str | None]:
+def config_of_script(script: Script) -> tuple[dict[str, Any], str | None]:
     """The script's config when it first builds something, and that config's file."""
 
     def stop(cfg: Any) -> NoReturn:
         file = cfg.filename if isinstance(cfg, Config) else None
-        raise _Interrupt((plain(Section.of(cfg).values), file))
+        raise Interrupt((plain(Section.of(cfg).values), file))
 
     if isinstance(result := _run_until_interrupted(script, stop), StartedRun):
         raise cannot_rehearse(script, "none of its variables holds a config with `data`")
@@ -90,15 +55,6 @@ def start_run(script: Script, written: Mapping[str, Any], wanted: Mapping[str, A
     """Let the script build its run, with its config changed from `written` to `wanted`."""
     return _run_until_interrupted(
         script, lambda cfg: _change(Section.of(cfg).values, written, wanted, is_top=True)
-    )
-
-
-def cannot_rehearse(script: Script, reason: str) -> OdetError:
-    return OdetError(
-        f"odet cannot rehearse this script, because {reason}.",
-        code="cannot-rehearse-script",
-        where=str(script.path),
-        remedy="Without --debug, `odet run` starts it as it is.",
     )
 
 
@@ -129,13 +85,7 @@ def _run_until_interrupted(script: Script, on_config: Callable[[Any], None]) -> 
             has_seen_config = True
             on_config(cfg)
 
-    try:
-        with _intercepted(before_building), kept_off_the_terminal():
-            run_script(script)
-    except _Interrupt as interrupt:
-        interrupt.__traceback__ = None  # Its frames hold the model.
-        return interrupt.result
-    raise cannot_rehearse(script, "it ends without starting one of MMCV's runners")
+    return run_until_interrupted(script, _intercepted(before_building), "MMCV")
 
 
 def _config_on_stack() -> Any:
@@ -164,7 +114,7 @@ def _intercepted(before_building: Callable[[], None]) -> Iterator[None]:
     def init_runner(runner: Any, *args: Any, **kwargs: Any) -> None:
         def run(data_loaders: Sequence[Any], workflow: Any, *_: Any, **more: Any) -> NoReturn:
             del runner.run
-            raise _Interrupt(StartedRun(runner, list(data_loaders), list(map(tuple, workflow))))
+            raise Interrupt(StartedRun(runner, list(data_loaders), list(map(tuple, workflow))))
 
         stock_init(runner, *args, **kwargs)
         runner.run = run

@@ -3,15 +3,19 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import islice
+from operator import itemgetter
 from typing import Any
 
 from odet.checks.config.schedule import RunLength, accumulated_steps, duration
 from odet.checks.context import Context
 from odet.config.components import component_class, is_sgd, parameter_names
+from odet.config.keys import keys
 from odet.config.sections import Section, lookup
-from odet.config.settings import loader_settings
+from odet.config.settings import batch_size as images_per_device
 from odet.diagnostics.findings import Finding, OdetError
 from odet.diagnostics.registry import Code, register_check
+from odet.project.generation import generation
 
 # As multiples of the learning rate that suits the batch, with room for rounding.
 _TOO_HIGH, _TOO_LOW = 4.01, 0.0101
@@ -20,6 +24,11 @@ _TOO_HIGH_FOR_ADAM = 0.005
 
 _NEGLIGIBLE = 0.0101  # A hundredth of the initial learning rate, with room for rounding.
 _EARLY_SHARE = 0.2
+_STEP_SETTINGS = {"step": "step", "multisteplr": "milestones", "steplr": "step_size"}
+_GRADUAL = ("CosineAnnealing", "Poly", "Linear", "OneCycle")
+_OWN_RATES = ("max_lr", "eta_max")
+_SLACK = 0.1
+"""By what share of the run a schedule may be too long or too short."""
 
 
 @dataclass(frozen=True)
@@ -58,21 +67,24 @@ class Reference:
     },
 )
 def check_learning_rate(context: Context) -> Iterator[Finding]:
-    root, optimizer = context.config, context.config.child("optimizer")
+    root, optimizer = context.config, context.config.child(keys().optimizer)
     lr, cls = optimizer.number("lr"), component_class(optimizer.values, "optimizer")
     # A policy with a `max_lr` replaces the optimizer's learning rate with its own.
-    if cls is None or not lr >= 0 or "max_lr" in root.child("lr_config").values:
+    has_own_rate = any(one.values.keys() & _OWN_RATES for one in root.sections(keys().schedule))
+    if cls is None or not lr >= 0 or has_own_rate:
         return
     if lr == 0:
         message = "The learning rate is 0, so nothing would be learnt."
-        yield Finding("rate-for-batch/zero", "warning", "optimizer.lr", message, "Raise it.")
+        yield Finding(
+            "rate-for-batch/zero", "warning", f"{keys().optimizer}.lr", message, "Raise it."
+        )
     elif root.child("auto_scale_lr").get("enable"):
         return
     elif "betas" in parameter_names(cls) and lr >= _TOO_HIGH_FOR_ADAM:
         yield Finding(
             "rate-for-batch/adam",
             "warning",
-            "optimizer.lr",
+            f"{keys().optimizer}.lr",
             f"A learning rate of {lr:g} is usual for SGD, but {cls.__name__} is likely to diverge "
             "with it.",
             "With the Adam family, most detectors train with 0.0001 to 0.001.",
@@ -82,7 +94,7 @@ def check_learning_rate(context: Context) -> Iterator[Finding]:
 
 
 def _reference(optimizer: Mapping[str, Any], zoo_values: Mapping[str, Any]) -> Reference | None:
-    kind, lr = (lookup(zoo_values, ["optimizer", name]) for name in ("type", "lr"))
+    kind, lr = (lookup(zoo_values, [*keys().optimizer.split("."), name]) for name in ("type", "lr"))
     batch_size = lookup(zoo_values, ["auto_scale_lr", "base_batch_size"])
     if kind == optimizer.get("type") and isinstance(lr, float) and isinstance(batch_size, int):
         return Reference(lr, batch_size, "The zoo's config has", 1 if is_sgd(optimizer) else 0.5)
@@ -93,7 +105,7 @@ def _compare(
     root: Section, lr: float, reference: Reference, world_size: int | None
 ) -> Iterator[Finding]:
     try:
-        images = loader_settings(root, "train")["samples_per_gpu"]
+        images = images_per_device(root)
     except OdetError:  # `require_trainable` reports it.
         return
     devices, accumulated = world_size or 1, accumulated_steps(root)
@@ -118,7 +130,7 @@ def _compare(
     yield Finding(
         "rate-for-batch/batch-size",
         "warning" if world_size or is_sure else "note",
-        "optimizer.lr",
+        f"{keys().optimizer}.lr",
         message,
         f"Set it to about {usual:.2g}.",
     )
@@ -152,6 +164,11 @@ def _compare(
             example="`step=[16, 22]` in a run of 12 epochs.",
             fix="Put the milestones at about 2/3 and 11/12 of the run.",
         ),
+        "rate-schedule/wrong-length": Code(
+            "In MMDetection 3, the schedulers are made for a longer or a shorter run than this.",
+            example="RTMDet's inherited `begin=150, end=300`, with `max_epochs=50`.",
+            fix="Change `begin`, `end` and `T_max` in `param_scheduler` along with the run.",
+        ),
         "rate-schedule/early-steps": Code(
             "The learning rate decays so early that over half of the run has a hundredth of it, "
             "or four fifths have a tenth.",
@@ -161,39 +178,69 @@ def _compare(
     },
 )
 def check_learning_rate_schedule(context: Context) -> Iterator[Finding]:
-    root, lr = context.config, context.config.child("optimizer").number("lr", 0)
+    root, lr = context.config, context.config.child(keys().optimizer).number("lr", 0)
     if (run := RunLength.of(root, context.steps_per_epoch)) is None:
         return
-    for schedule in root.sections("lr_config"):
-        in_epochs = run.counts_epochs(schedule)
-        if in_epochs and run.epochs is None:
-            yield Finding(
-                "rate-schedule/wrong-unit",
-                "warning",
-                schedule.key_of("by_epoch"),
-                "An iteration-based run has no epochs, so the learning rate would never change.",
-                "Set it to False, and count in steps.",
-            )
-            continue
-        yield from _check_warmup(schedule, run)
-        floor = schedule.number("min_lr", 0) / lr if lr > 0 else 0
-        if floor >= 1:
-            yield Finding(
-                "rate-schedule/min-lr",
-                "warning",
-                schedule.key_of("min_lr"),
-                f"It is not below optimizer.lr, {lr:g}, so the learning rate would never decay.",
-                "Lower it along with the learning rate.",
-            )
-        length = run.length(in_epochs=in_epochs)
-        if length and str(schedule.get("policy")).lower() == "step":
-            yield from _check_milestones(schedule, length, floor, in_epochs=in_epochs)
+    schedules, findings = _schedules_of_learning_rate(root), list[Finding]()
+    for schedule in schedules:
+        findings += _check_schedule(schedule, run, lr)
+    yield from findings
+    if generation() == 3 and all(finding.code == "long-warmup" for finding in findings):
+        yield from islice(_check_spans(schedules, run), 1)
+
+
+def _schedules_of_learning_rate(root: Section) -> list[Section]:
+    """MMEngine lists those of the momentum with them."""
+    listed = root.sections(keys().schedule)
+    return [one for one in listed if generation() == 2 or str(one.get("type")).endswith("LR")]
+
+
+def _check_schedule(schedule: Section, run: RunLength, lr: float) -> Iterator[Finding]:
+    in_epochs = run.counts_epochs(schedule)
+    if in_epochs and run.epochs is None:
+        yield Finding(
+            "rate-schedule/wrong-unit",
+            "warning",
+            schedule.key_of("by_epoch"),
+            "An iteration-based run has no epochs, so the learning rate would never change.",
+            "Set it to False, and count in steps.",
+        )
+        return
+    yield from _check_warmup(schedule, run)
+    least = "min_lr" if generation() == 2 else "eta_min"
+    floor = schedule.number(least, 0) / lr if lr > 0 else 0
+    if floor >= 1 and not schedule.values.keys() & _OWN_RATES:
+        yield Finding(
+            "rate-schedule/min-lr",
+            "warning",
+            schedule.key_of(least),
+            f"It is not below {keys().optimizer}.lr, {lr:g}, so the learning rate would never "
+            "decay.",
+            "Lower it along with the learning rate.",
+        )
+    length = run.length(in_epochs=in_epochs)
+    if length and (
+        name := _STEP_SETTINGS.get(str(schedule.get("policy", schedule.get("type"))).lower())
+    ):
+        yield from _check_milestones(schedule, name, length, floor, in_epochs=in_epochs)
+
+
+def _is_warmup(scheduler: Section) -> bool:
+    kind = str(scheduler.get("type"))
+    rises = scheduler.number("start_factor", 1 / 3) < scheduler.number("end_factor", 1)
+    is_lower = kind == "ConstantLR" and scheduler.number("factor", 1 / 3) < 1
+    is_first = not scheduler.get("begin")
+    return is_first and ("Warmup" in kind or is_lower or (kind == "LinearLR" and rises))
 
 
 def _check_warmup(schedule: Section, run: RunLength) -> Iterator[Finding]:
-    in_epochs = bool(schedule.get("warmup_by_epoch"))
-    warmup, length = schedule.number("warmup_iters", 0), run.length(in_epochs=in_epochs)
-    if schedule.get("warmup") and length and warmup > length / 2:
+    if generation() == 2:
+        name, warms_up = "warmup_iters", schedule.get("warmup")
+        in_epochs = bool(schedule.get("warmup_by_epoch"))
+    else:
+        name, warms_up, in_epochs = "end", _is_warmup(schedule), run.counts_epochs(schedule)
+    warmup, length = schedule.number(name, 0), run.length(in_epochs=in_epochs)
+    if warms_up and length and warmup > length / 2:
         is_endless = warmup >= length
         outcome = (
             "the full learning rate is never reached" if is_endless else "it is mostly warm-up"
@@ -201,18 +248,54 @@ def _check_warmup(schedule: Section, run: RunLength) -> Iterator[Finding]:
         yield Finding(
             "long-warmup",
             "warning",
-            schedule.key_of("warmup_iters"),
+            schedule.key_of(name),
             f"The warm-up takes {duration(warmup, in_epochs=in_epochs)} and the run has "
             f"{length:,}, so {outcome}.",
             f"Set it to about {max(length // 10, 1):,}, or train for longer.",
         )
 
 
+def _check_spans(schedulers: list[Section], run: RunLength) -> Iterator[Finding]:
+    """An MMEngine scheduler acts from its `begin` to its `end`, whatever the run's length."""
+    ends = []
+    for one in (one for one in schedulers if not _is_warmup(one)):
+        if (length := run.length(in_epochs=(in_epochs := run.counts_epochs(one)))) is None:
+            return
+        begin, end = one.number("begin", 0), one.number("end", length)
+        of_run = f"The run has {duration(length, in_epochs=in_epochs)}"
+        is_gradual = str(one.get("type")).startswith(_GRADUAL)
+        period, span = one.number("T_max", end - begin), min(end, length) - begin
+        ends.append((end / length, one, of_run))
+        if begin >= length:
+            yield _wrong_length(one, "begin", f"{of_run}, so this scheduler never starts.")
+        elif is_gradual and period - span > _SLACK * length:
+            name = "T_max" if period > end - begin else "end"
+            yield _wrong_length(
+                one, name, f"{of_run}, which cuts this decay off at {span / period:.0%}."
+            )
+        elif is_gradual and span - period > _SLACK * length:
+            message = f"It acts for {span:g}, so the learning rate rises again after {period:g}."
+            yield _wrong_length(one, "T_max", message)
+        elif late := [at for at in _milestones(one.get("milestones"), length) if begin + at >= end]:
+            message = f"It ends at {end:g}, so the learning rate never decays at {late[0]}."
+            yield _wrong_length(one, "end", message)
+    share, last, of_run = max(ends, key=itemgetter(0), default=(1, Section({}), ""))
+    if share < 1 - 2 * _SLACK:
+        yield _wrong_length(
+            last, "end", f"{of_run}, but the schedule is over at {share:.0%} of it."
+        )
+
+
+def _wrong_length(scheduler: Section, name: str, message: str) -> Finding:
+    remedy = "Change begin, end and the rest of param_scheduler along with the run's length."
+    return Finding("rate-schedule/wrong-length", "warning", scheduler.key_of(name), message, remedy)
+
+
 def _check_milestones(
-    schedule: Section, length: int, floor: float, *, in_epochs: bool
+    schedule: Section, name: str, length: int, floor: float, *, in_epochs: bool
 ) -> Iterator[Finding]:
     """`floor` is `min_lr` as a share of the initial learning rate."""
-    milestones, gamma = _milestones(schedule.get("step"), length), schedule.number("gamma", 0.1)
+    milestones, gamma = _milestones(schedule.get(name), length), schedule.number("gamma", 0.1)
     if not (milestones and 0 < gamma < 1):
         return
     run = f"The run has {duration(length, in_epochs=in_epochs)}"
@@ -237,7 +320,7 @@ def _check_milestones(
         message = f"{run}, but after {milestones[0]:,} the learning rate is down to a tenth."
     else:
         return
-    yield Finding(code, "warning", schedule.key_of("step"), message, remedy)
+    yield Finding(code, "warning", schedule.key_of(name), message, remedy)
 
 
 def _milestones(step: Any, length: int) -> range | list[float]:

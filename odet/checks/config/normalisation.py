@@ -17,6 +17,7 @@ from odet.checks.context import Context
 from odet.config.sections import Section
 from odet.diagnostics.findings import Finding
 from odet.diagnostics.registry import Code, register_check
+from odet.project.generation import generation
 
 _IDENTITY = {"mean": 0.0, "std": 1.0}
 _TOLERANCE = 0.05  # Of a standard deviation. The zoo has two roundings of the same means.
@@ -96,7 +97,7 @@ def _check_backbone_input(root: Section) -> Iterator[Finding]:
     # All the classifiers that these two publish expect normalised images.
     if not any(name.startswith(("torchvision:", "open-mmlab:")) for name in weights):
         return
-    model_normalises = any("mean" in part.values for part in root.walk("model"))
+    model_normalises = any(part.get("mean") is not None for part in root.walk("model"))
     for pipeline in pipelines(root, "train")[:1]:
         if not (_normalisers(pipeline) or pipeline.custom_types or model_normalises):
             yield Finding(
@@ -104,7 +105,9 @@ def _check_backbone_input(root: Section) -> Iterator[Finding]:
                 "warning",
                 pipeline.key,
                 "It has no Normalize, but the backbone's weights were trained with one.",
-                "Add it to every pipeline, before Pad.",
+                "Add it to every pipeline, before Pad."
+                if generation() == 2
+                else "Give model.data_preprocessor a mean and a std.",
             )
 
 
@@ -165,7 +168,8 @@ def _normalisers(pipeline: Pipeline) -> list[Section]:
     """An image passes only one of several alternatives, such as AutoAugment's policies."""
     found = pipeline.with_role("normalize")
     alternatives = [step for step in found if ".policies." in step.key]
-    return [step for step in found if step not in alternatives[1:]]
+    of_model = [one for one in [pipeline.preprocessor] if one.get("mean") is not None]
+    return [step for step in found if step not in alternatives[1:]] + of_model
 
 
 def _statistic(step: Section | None, name: str) -> np.ndarray:

@@ -10,6 +10,7 @@ from rich.filesize import decimal
 
 from odet.checks.context import Context
 from odet.config.dump import has_source
+from odet.config.keys import keys
 from odet.config.sections import Section, flatten
 from odet.config.settings import CheckpointFiles, runner_settings
 from odet.diagnostics.findings import Finding
@@ -118,10 +119,10 @@ def check_folders_are_writable(context: Context) -> Iterator[Finding]:
 )
 def check_weights_are_saved(context: Context) -> Iterator[Finding]:
     root = context.config
-    if not (root.sections("checkpoint_config") or root.child("evaluation").get("save_best")):
+    if not (root.sections(keys().checkpoint) or root.child(keys().best).get("save_best")):
         message = "The run would save no weights."
-        remedy = "Set checkpoint_config = dict(interval=1)."
-        yield Finding("no-checkpoints/never-saved", "warning", "checkpoint_config", message, remedy)
+        remedy = f"Set {keys().checkpoint} = dict(interval=1)."
+        yield Finding("no-checkpoints/never-saved", "warning", keys().checkpoint, message, remedy)
 
 
 @register_check(
@@ -151,10 +152,10 @@ def check_disk_space(context: Context) -> Iterator[Finding]:
     existing = len(CheckpointFiles.of(context.run_folder, root).found())
     yield from _check_room(
         "disk-full/checkpoints",
-        Path(root.child("checkpoint_config").get("out_dir") or context.run_folder),
+        Path(root.child(keys().checkpoint).get("out_dir") or context.run_folder),
         size,
         max(peak - existing, min(peak, 1)),
-        "Free some space, or keep fewer checkpoints: checkpoint_config.max_keep_ckpts.",
+        f"Free some space, or keep fewer checkpoints: {keys().checkpoint}.max_keep_ckpts.",
     )
     if context.runner.is_mirrored:
         # It imports torch, and this package must not.
@@ -172,13 +173,13 @@ def _peak_checkpoints(root: Section, steps_per_epoch: int) -> int:
     runner = runner_settings(root)
     steps = runner.get("max_iters") or runner["max_epochs"] * steps_per_epoch
     count = 0
-    for hook in root.sections("checkpoint_config"):
+    for hook in root.sections(keys().checkpoint):
         by_epoch = runner.get("max_epochs") and hook.get("by_epoch", True)
         length = runner["max_epochs"] if by_epoch else steps
         interval, kept = hook.get("interval", -1), hook.get("max_keep_ckpts", -1)
         saves = -(-length // interval) if interval > 0 else 1
         count += min(saves, kept + 1) if kept > 0 else saves
-    keeps_best = root.child("evaluation").get("save_best") and not root.get("no_validate")
+    keeps_best = root.child(keys().best).get("save_best") and not root.get("no_validate")
     count += 4 * bool(keeps_best)  # The old best and the new, and a `best.pth` of each.
     return count + bool(root.get("checkpoint_minutes"))
 

@@ -1,5 +1,6 @@
 """Check that the evaluation pipelines suit evaluation, and match training's geometry."""
 
+import inspect
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -10,13 +11,15 @@ from odet.checks.config.schedule import surely_evaluates
 from odet.checks.context import Context
 from odet.config import splits
 from odet.config.components import component_class, has_role, is_frameworks, role_class
+from odet.config.keys import keys
 from odet.config.sections import Section, is_within, same
 from odet.config.splits import numbers_in
 from odet.diagnostics.findings import Finding
 from odet.diagnostics.registry import Code, register_check
 from odet.framework import ComponentRole
+from odet.project.generation import generation
 
-ONLY_TEST = "This is a note if only `data.test` has it."
+ONLY_TEST = "This is a note if only the test split has it."
 """The end of the summary of each code that `check_evaluated` gives."""
 
 # The methods in which a dataset could add annotations to an evaluated sample.
@@ -30,6 +33,8 @@ class Pipeline:
 
     source: Section
     steps: list[Section]
+    preprocessor: Section
+    """The part of the model that follows the steps. It is empty in MMDetection 2."""
 
     @property
     def key(self) -> str:
@@ -37,6 +42,11 @@ class Pipeline:
 
     def with_role(self, role: ComponentRole) -> list[Section]:
         return [step for step in self.steps if has_role(step.values, role)]
+
+    @property
+    def sizing(self) -> list[Section]:
+        """The steps that give an evaluated image its size."""
+        return self.with_role("test-time augmentation") or self.with_role("resize")
 
     @property
     def custom_types(self) -> set[str]:
@@ -61,7 +71,7 @@ def pipelines(root: Section, split: str) -> list[Pipeline]:
             and str(dataset.get("type")) not in splits.PLAIN_WRAPPERS
         ]
         steps = [step for dataset in passed for step in _steps(dataset.sections("pipeline"))]
-        found += [Pipeline(source, steps)] if steps else []
+        found += [Pipeline(source, steps, splits.preprocessor(root))] if steps else []
     return found
 
 
@@ -126,7 +136,7 @@ def check_evaluation_pipelines(context: Context) -> list[Finding]:
 
 
 def _check_evaluation_pipeline(root: Section, evaluation: Pipeline) -> Iterator[Finding]:
-    if _needs_annotations(evaluation):
+    if generation() == 2 and _needs_annotations(evaluation):
         yield Finding(
             "training-pipeline",
             "error" if surely_evaluates(root) else "warning",
@@ -188,10 +198,12 @@ def _is_random(step: Section, evaluation: Pipeline) -> bool:
     wrappers = evaluation.with_role("test-time augmentation")
     is_wrapped = any(is_within(step.key, wrapper.key) for wrapper in wrappers)
     if has_role(step.values, "flip"):
-        return not is_wrapped and bool(step.get("flip_ratio"))
+        return not is_wrapped and bool(step.get(keys().flip_probability))
     if has_role(step.values, "resize"):
-        return not is_wrapped and bool(step.get("ratio_range"))
-    methods = (method for base in cls.__mro__ for method in vars(base).values())
+        return not is_wrapped and bool(
+            step.get("ratio_range") or (generation() == 3 and splits.sizes_of(step)[2:])
+        )
+    methods = (inspect.unwrap(method) for base in cls.__mro__ for method in vars(base).values())
     return any("random" in getattr(getattr(m, "__code__", None), "co_names", ()) for m in methods)
 
 
@@ -224,9 +236,11 @@ def check_geometry(context: Context) -> Iterator[Finding]:
 def _compare_aspect_ratios(training: Pipeline, evaluation: Pipeline) -> Iterator[Finding]:
     if any(step.get("scale_factor") for step in evaluation.with_role("test-time augmentation")):
         return  # A factor keeps any shape, and such models train on square crops.
-    trained = {bool(step.get("keep_ratio", True)) for step in training.with_role("resize")}
+    trained = {
+        bool(step.get("keep_ratio", keys().keeps_ratio)) for step in training.with_role("resize")
+    }
     for step in evaluation.with_role("resize"):
-        keeps = bool(step.get("keep_ratio", True))
+        keeps = bool(step.get("keep_ratio", keys().keeps_ratio))
         if trained == {not keeps}:
             yield Finding(
                 "pipeline-mismatch/aspect-ratio",
@@ -247,7 +261,7 @@ def _compare_scales(training: Pipeline, evaluation: Pipeline) -> Iterator[Findin
     if any(_may_resize(step) for step in training.steps + evaluation.steps if not is_stock(step)):
         return
     trained = [width for step in resizes for width in _widths(step)]
-    for step in evaluation.with_role("test-time augmentation")[:1]:
+    for step in evaluation.sizing[:1]:
         if not (trained and (widths := _widths(step)) and evaluation.with_role("resize")):
             continue
         smaller, larger = min(trained) / max(widths), min(widths) / max(trained)
@@ -256,8 +270,9 @@ def _compare_scales(training: Pipeline, evaluation: Pipeline) -> Iterator[Findin
             yield Finding(
                 "pipeline-mismatch/scale",
                 "warning",
-                step.key_of("img_scale"),
-                f"At {step.get('img_scale')}, objects are {how} than after {resizes[-1].key}.",
+                step.key_of(splits.size_setting(step)),
+                f"At {step.get(splits.size_setting(step))}, objects are {how} than after "
+                f"{resizes[-1].key}.",
                 "Evaluate at a size that is used in training.",
             )
 
@@ -269,10 +284,10 @@ def _may_resize(step: Section) -> bool:
 
 def _widths(step: Section) -> list[float]:
     """The widths that a step may give to an image with an aspect ratio of 4 to 3."""
-    sides = numbers_in(step.get("img_scale"))
+    sides = splits.sizes_of(step)
     widths = [
         min(max(size), min(size) * 4 / 3)
-        if step.get("keep_ratio", True)
+        if step.get("keep_ratio", keys().keeps_ratio)
         else math.sqrt(math.prod(size) * 4 / 3)
         for size in zip(sides[::2], sides[1::2], strict=False)
         if min(size) > 0
@@ -285,7 +300,8 @@ def _compare_padding(training: Pipeline, evaluation: Pipeline) -> Iterator[Findi
     pads = evaluation.with_role("pad")
     for step in training.with_role("pad")[-1:]:
         divisor = step.number("size_divisor", 1)
-        if evaluation.custom_types or not divisor > 1:
+        is_left_to_model = evaluation.preprocessor.get("pad_size_divisor", 1) % divisor == 0
+        if evaluation.custom_types or not divisor > 1 or is_left_to_model:
             continue
         if not (any(_pads_to(pad, divisor) for pad in pads) or _resizes_to(evaluation, divisor)):
             yield Finding(
@@ -303,8 +319,10 @@ def _pads_to(pad: Section, divisor: float) -> bool:
 
 def _resizes_to(evaluation: Pipeline, divisor: float) -> bool:
     """Whether every image is stretched to a multiple of the divisor, and so needs no padding."""
-    scales = [step.get("img_scale", 1) for step in evaluation.with_role("test-time augmentation")]
-    stretches = any(not step.get("keep_ratio", True) for step in evaluation.with_role("resize"))
+    scales = [step.get(splits.size_setting(step), 1) for step in evaluation.sizing]
+    stretches = any(
+        not step.get("keep_ratio", keys().keeps_ratio) for step in evaluation.with_role("resize")
+    )
     return stretches and _are_multiples(scales, divisor)
 
 

@@ -9,13 +9,16 @@ from typing import Any, Self
 
 from odet.checks.context import Context
 from odet.config.components import has_role
+from odet.config.keys import keys
 from odet.config.sections import Section
 from odet.config.settings import runner_settings
 from odet.diagnostics.findings import Finding, OdetError
 from odet.diagnostics.registry import Code, register_check
+from odet.project.generation import generation
 
 _DEFAULT_EMA_MOMENTUM = 0.0002
 _MAX_INITIAL_SHARE = 0.3
+_LEAST_SHARE_BEFORE_SWITCH = 0.75
 
 # An interval in steps was probably meant in epochs if it is small, and comes round very often.
 _SMALL_INTERVAL = 50
@@ -41,8 +44,8 @@ class RunLength:
         return cls(epochs, epochs * steps_per_epoch if steps_per_epoch else None)
 
     def counts_epochs(self, hook: Section) -> bool:
-        """An iteration-based runner changes the default of its hooks."""
-        return bool(hook.get("by_epoch", self.epochs is not None))
+        """MMCV's iteration-based runner changes the default of its hooks. MMEngine's does not."""
+        return bool(hook.get("by_epoch", self.epochs is not None or generation() == 3))
 
     def length(self, *, in_epochs: bool) -> int | None:
         return self.epochs if in_epochs else self.steps
@@ -54,15 +57,16 @@ def duration(count: float, *, in_epochs: bool) -> str:
 
 def accumulated_steps(root: Section) -> float:
     """The number of steps whose gradients make one update."""
-    return root.child("optimizer_config").number("cumulative_iters", 1)
+    return root.number(keys().accumulated_steps, 1)
 
 
 def surely_evaluates(root: Section) -> bool:
     """Whether the run reaches its first evaluation, however short an epoch is."""
-    run, hook = RunLength.of(root, None), root.child("evaluation")
+    run, hook = RunLength.of(root, None), root.child(keys().evaluation_schedule)
     if run is None or root.get("no_validate"):
         return False
-    return hook.number("start", hook.number("interval", 1)) <= (run.epochs or run.steps or 0)
+    interval = hook.number(keys().evaluation_interval, 1)
+    return hook.number(keys().evaluation_start, interval) <= (run.epochs or run.steps or 0)
 
 
 @register_check(
@@ -104,6 +108,11 @@ def _is_pairs(value: Any) -> bool:
             example="YOLOX's `num_last_epochs=15`, in a run that was shortened to 12 epochs.",
             fix="Shorten it along with the run, in `lr_config` and in each hook that has it.",
         ),
+        "short-run/switch": Code(
+            "A hook switches the pipeline at an epoch that was chosen for another length of run.",
+            example="RTMDet's inherited `switch_epoch=280`, with `max_epochs=50`.",
+            fix="Set `switch_epoch` to shortly before the end of the run.",
+        ),
         "short-run/ema": Code(
             "The moving average of the weights moves so slowly that, when the run ends, it is "
             "still over 30% the initial weights.",
@@ -120,12 +129,12 @@ def check_run_is_long_enough(context: Context) -> Iterator[Finding]:
         yield Finding(
             "short-run/accumulation",
             "warning",
-            "optimizer_config.cumulative_iters",
+            keys().accumulated_steps,
             f"Each update accumulates the gradients of {accumulated_steps(root):,} steps, "
             f"but the whole run has {run.steps:,}.",
             "Lower it, or train for longer.",
         )
-    for hook in root.sections("lr_config") + root.sections("custom_hooks"):
+    for hook in root.sections(keys().schedule) + root.sections("custom_hooks"):
         if run.epochs and (last := hook.number("num_last_epochs", 0)) >= run.epochs:
             yield Finding(
                 "short-run/last-epochs",
@@ -135,6 +144,7 @@ def check_run_is_long_enough(context: Context) -> Iterator[Finding]:
                 f"but the whole run has {run.epochs}.",
                 "Shorten it along with the run.",
             )
+        yield from _check_switch(hook, run, context)
         if run.steps and (share := _initial_share(hook, run.steps)) > _MAX_INITIAL_SHARE:
             yield Finding(
                 "short-run/ema",
@@ -146,10 +156,34 @@ def check_run_is_long_enough(context: Context) -> Iterator[Finding]:
             )
 
 
+def _check_switch(hook: Section, run: RunLength, context: Context) -> Iterator[Finding]:
+    epoch, key, is_users = (
+        hook.number("switch_epoch"),
+        hook.key_of("switch_epoch"),
+        context.origins.is_users,
+    )
+    if not (run.epochs and hook.get("switch_pipeline")):
+        return
+    is_left_over = is_users(f"{keys().length}.max_epochs") and not is_users(key)
+    if epoch >= run.epochs or (is_left_over and epoch < _LEAST_SHARE_BEFORE_SWITCH * run.epochs):
+        when = "never switched" if epoch >= run.epochs else f"switched at {epoch / run.epochs:.0%}"
+        message = (
+            f"It is {epoch:,} and the run has {run.epochs:,} epochs, so the pipeline is {when}."
+        )
+        remedy = f"Set it to about {run.epochs - max(run.epochs // 15, 1):,}."
+        yield Finding("short-run/switch", "warning", key, message, remedy)
+
+
 def _initial_share(hook: Section, steps: int) -> float:
     """How much of the initial weights a hook's moving average holds after that many steps."""
     interval, momentum = hook.number("interval", 1), hook.number("momentum", _DEFAULT_EMA_MOMENTUM)
-    if not (has_role(hook.values, "constant ema hook") and interval > 0 and 0 <= momentum <= 1):
+    is_plain = hook.get("ema_type", "ExponentialMovingAverage") == "ExponentialMovingAverage"
+    if not (
+        has_role(hook.values, "constant ema hook")
+        and is_plain
+        and interval > 0
+        and 0 <= momentum <= 1
+    ):
         return 0
     return (1 - momentum**interval) ** (steps / interval)
 
@@ -186,8 +220,8 @@ def check_intervals(context: Context) -> Iterator[Finding]:
     if (run := RunLength.of(root, context.steps_per_epoch)) is None:
         return
     if not root.get("no_validate"):
-        yield from _check_evaluation(root.child("evaluation"), run)
-    for hook in root.sections("checkpoint_config"):
+        yield from _check_evaluation(root.child(keys().evaluation_schedule), run)
+    for hook in root.sections(keys().checkpoint):
         yield from _check_saving(hook, run, saves_by_clock=bool(root.get("checkpoint_minutes")))
     for log in root.sections("log_config"):
         yield from _check_logging(log, run, context.steps_per_epoch)
@@ -197,12 +231,12 @@ def _check_evaluation(hook: Section, run: RunLength) -> Iterator[Finding]:
     in_epochs = run.epochs is not None and run.counts_epochs(hook)
     if (length := run.length(in_epochs=in_epochs)) is None:
         return
-    name = "interval" if hook.get("start") is None else "start"
+    interval, start = keys().evaluation_interval, keys().evaluation_start
+    name = interval if hook.get(start) is None else start
     first, changes = hook.number(name, 1), hook.get("dynamic_intervals")
-    is_changed_in_time = (
-        name == "interval" and _is_pairs(changes) and any(at <= length for at, _ in changes)
-    )
-    if first > length and not is_changed_in_time:
+    is_changed_in_time = _is_pairs(changes) and any(at <= length for at, _ in changes)
+    # MMEngine evaluates at the end of any run.
+    if first > length and not (name == interval and (is_changed_in_time or generation() == 3)):
         yield Finding(
             "odd-interval/never-evaluated",
             "warning",
@@ -212,8 +246,9 @@ def _check_evaluation(hook: Section, run: RunLength) -> Iterator[Finding]:
             f"Set it to {length:,} or less, or pass --no-validate.",
         )
     elif not in_epochs:
-        steps = length - hook.number("start", 0)
-        yield from _check_frequency(hook, hook.number("interval", 1), steps)
+        steps = length - hook.number(start, 0)
+        default = 1 if generation() == 2 else 1000
+        yield from _check_frequency(hook, interval, hook.number(interval, default), steps)
 
 
 def _check_saving(hook: Section, run: RunLength, *, saves_by_clock: bool) -> Iterator[Finding]:
@@ -239,16 +274,16 @@ def _check_saving(hook: Section, run: RunLength, *, saves_by_clock: bool) -> Ite
             f"Set it to {length:,} or less.",
         )
     elif length and not in_epochs:
-        yield from _check_frequency(hook, interval, length)
+        yield from _check_frequency(hook, "interval", interval, length)
 
 
-def _check_frequency(hook: Section, interval: float, steps: float) -> Iterator[Finding]:
+def _check_frequency(hook: Section, name: str, interval: float, steps: float) -> Iterator[Finding]:
     is_small = 0 < interval <= _SMALL_INTERVAL
     if is_small and steps // interval >= _REPEATS_PER_STEP_OF_INTERVAL * interval:
         yield Finding(
             "odd-interval/too-frequent",
             "warning",
-            hook.key_of("interval"),
+            hook.key_of(name),
             f"It counts steps here, not epochs, so this hook acts {steps // interval:,} times.",
             f"Give it in steps, such as {steps // 10:,}.",
         )

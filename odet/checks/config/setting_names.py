@@ -14,27 +14,18 @@ from typing import Any
 
 from odet.checks.context import Context
 from odet.config.extras import Extras
+from odet.config.keys import keys
+from odet.config.old_names import advice_on_old_name
 from odet.config.sections import Section, is_within, lookup
 from odet.diagnostics.findings import Finding, near_names
 from odet.diagnostics.packages import package_folder
 from odet.diagnostics.user_code import is_user_file
 from odet.framework import framework
-
-TOP_LEVEL = (
-    *("model", "data", "optimizer", "optimizer_config", "lr_config", "momentum_config", "runner"),
-    *("evaluation", "checkpoint_config", "log_config", "custom_hooks", "train_cfg", "test_cfg"),
-    *("total_epochs", "workflow", "auto_scale_lr", "fp16", "custom_imports", "model_wrapper"),
-    *("load_from", "resume_from", "auto_resume", "work_dir", "seed", "log_level"),
-    *("dist_params", "find_unused_parameters", "cudnn_benchmark", "gpu_ids", "device"),
-    *("opencv_num_threads", "mp_start_method"),
-    # odet's own.
-    *("diff_seed", "deterministic", "no_validate", "no_data_checks", "checkpoint_minutes"),
-    *("debug_config", "ignore_findings", "odet_config"),
-)
+from odet.project.generation import generation
 
 # For each key, the names that are probably meant as it: those of other frameworks and of
 # MMDetection 3, and its own name where a config may lack the key.
-_ALIASES = {
+_ALIASES_IN_2 = {
     "runner.max_iters": ("max_iters",),
     "runner.max_epochs": ("epochs", "num_epochs", "n_epochs", "max_epochs"),
     "data.samples_per_gpu": ("batch_size", "batch", "samples_per_gpu"),
@@ -59,6 +50,24 @@ _ALIASES = {
     "resume_from": ("resume",),
 }
 
+_ALIASES_IN_3 = {
+    "train_cfg.max_iters": ("max_iters",),
+    "train_cfg.max_epochs": ("epochs", "num_epochs", "n_epochs", "max_epochs"),
+    "train_cfg.val_interval": ("val_interval", "eval_interval"),
+    "train_dataloader.batch_size": ("batch_size", "batch", "train_batch_size_per_gpu"),
+    "train_dataloader.num_workers": ("num_workers", "workers", "train_num_workers"),
+    "train_dataloader.dataset.metainfo": ("metainfo", "METAINFO", "class_names", "class_name"),
+    "optim_wrapper.optimizer.lr": ("learning_rate", "base_lr", "lr"),
+    "optim_wrapper.paramwise_cfg": ("paramwise_cfg",),
+    "optim_wrapper.clip_grad": ("clip_grad",),
+    "param_scheduler": ("lr_scheduler", "scheduler", "param_schedulers"),
+    "default_hooks.checkpoint.save_best": ("save_best",),
+    "default_hooks.checkpoint.max_keep_ckpts": ("max_keep_ckpts",),
+    "visualizer.vis_backends": ("vis_backends",),
+    **{f"odet_config.{name}": (name,) for name in Extras.__struct_fields__},
+    "custom_hooks": ("hooks",),
+    "load_from": ("weights", "checkpoint"),
+}
 _WORD = re.compile(rb"[A-Za-z_]\w*")
 # As an attribute or as a key, which is how a model reads its train_cfg and test_cfg.
 _READ_NAME = re.compile(rb"""[.'"]([A-Za-z_]\w*)""")
@@ -83,14 +92,14 @@ def not_yet_reported(context: Context, findings: Iterable[Finding]) -> Iterator[
 
 def active_sections(root: Section) -> Iterator[Section]:
     """Every dictionary that the run is built from. Those of mere variables are left out."""
-    for name in TOP_LEVEL:
+    for name in keys().top_level:
         yield from root.walk(name)
 
 
 def keys_named(sections: Iterable[Section], name: str) -> list[str]:
     """The keys of that name in any of the sections, outermost first."""
-    keys = [section.key_of(name) for section in sections if name in section.values]
-    return sorted(keys, key=lambda key: key.count("."))
+    found = [section.key_of(name) for section in sections if name in section.values]
+    return sorted(found, key=lambda key: key.count("."))
 
 
 def value_at(root: Section, key: str) -> Any:
@@ -101,7 +110,10 @@ def suggestion(root: Section, key: str, siblings: Iterable[str]) -> str | None:
     """A remedy for an unread key: a similar name beside it, or its own name elsewhere."""
     parent, _, name = key.rpartition(".")
     near = [other for other in near_names(name, siblings, cutoff=0.8) if other != name]
-    meant = [place for place, names in _ALIASES.items() if name in names and place != key]
+    if advice := advice_on_old_name(name):
+        return advice
+    aliases = _ALIASES_IN_2 if generation() == 2 else _ALIASES_IN_3
+    meant = [place for place, names in aliases.items() if name in names and place != key]
     family = key.partition(".")[0] if parent else None
     same_name = [
         other
@@ -110,11 +122,11 @@ def suggestion(root: Section, key: str, siblings: Iterable[str]) -> str | None:
     ]
     if places := near or meant or same_name:
         return did_you_mean_keys(places)
-    return "Set it at the top of the config." if parent and name in TOP_LEVEL else None
+    return "Set it at the top of the config." if parent and name in keys().top_level else None
 
 
-def did_you_mean_keys(keys: Iterable[str]) -> str:
-    return f"Did you mean {' or '.join(map(repr, list(keys)[:3]))}?"
+def did_you_mean_keys(places: Iterable[str]) -> str:
+    return f"Did you mean {' or '.join(map(repr, list(places)[:3]))}?"
 
 
 @cache

@@ -21,11 +21,13 @@ from odet.checks.context import Context
 from odet.config import splits
 from odet.config.components import component_class, parameter_names, role_class
 from odet.config.extras import NEED_VALIDATION, SECTION
+from odet.config.keys import keys
 from odet.config.origins import Origins
 from odet.config.sections import ABSENT, Section, is_within, lookup, same
 from odet.diagnostics.findings import Finding, did_you_mean, near_names
 from odet.diagnostics.registry import Code, register_check
 from odet.framework import ComponentRole, RegistryName
+from odet.project.generation import generation
 
 _SPLITS = ("train", "val", "test")
 _LOADER_KEYS = ("samples_per_gpu", "workers_per_gpu", "imgs_per_gpu", "persistent_workers")
@@ -34,10 +36,12 @@ _FIXED_KEYS = {
     "log_config": ("interval", "hooks"),
     "auto_scale_lr": ("enable", "base_batch_size"),
     "custom_imports": ("imports", "allow_failed_imports"),
+    "env_cfg": ("cudnn_benchmark", "mp_cfg", "dist_cfg", "resource_limit"),
+    "randomness": ("seed", "deterministic", "diff_rank_seed"),
 }
 _PARAMWISE_KEYS = (
     *("custom_keys", "bias_lr_mult", "bias_decay_mult", "norm_decay_mult", "dwconv_decay_mult"),
-    *("dcn_offset_lr_mult", "bypass_duplicate"),
+    *("dcn_offset_lr_mult", "bypass_duplicate", "flat_decay_mult", "force_default_settings"),
 )
 
 _REGISTRIES: tuple[RegistryName, ...] = (
@@ -48,6 +52,7 @@ _IMPLIED_ROLES: dict[str, ComponentRole] = {
     "checkpoint_config": "checkpoint hook",
     "evaluation": "evaluation hook",
 }
+_STOCK_CONSTRUCTORS = (None, "DefaultOptimizerConstructor", "DefaultOptimWrapperConstructor")
 _OPTIONS = ("train_cfg", "test_cfg")
 _LOADER_LIKE = ("samples_per_gpu", "workers_per_gpu", "imgs_per_gpu", "batch_size", "num_workers")
 # A call that ends in `**kwargs`, with the name of what it calls.
@@ -80,9 +85,10 @@ def _unknown_keys(root: Section, origins: Origins) -> Iterator[Finding]:
 def _fixed_sections(root: Section) -> Iterator[tuple[Section, Sequence[str]]]:
     """The sections from which only certain names are read, each with those names."""
     for key, names in _FIXED_KEYS.items():
-        yield from ((section, names) for section in root.sections(key))
-    for optimizer in root.sections("optimizer"):
-        if optimizer.get("constructor") in (None, "DefaultOptimizerConstructor"):
+        if key in keys().top_level:
+            yield from ((section, names) for section in root.sections(key))
+    for optimizer in root.sections(keys().optimizer_builder):
+        if optimizer.get("constructor") in _STOCK_CONSTRUCTORS:
             yield from (
                 (section, _PARAMWISE_KEYS) for section in optimizer.sections("paramwise_cfg")
             )
@@ -117,7 +123,7 @@ def _check_wrapper(
     root: Section, split: str, wrapper: Section, origins: Origins
 ) -> Iterator[Finding]:
     kind = str(wrapper.get("type"))
-    if kind not in splits.PLAIN_WRAPPERS:
+    if kind not in splits.PLAIN_WRAPPERS or generation() == 3:  # MMEngine's refuse other names.
         return
     # An evaluated split may hold its own batch size.
     names = splits.PLAIN_WRAPPERS[kind] + (() if split == "train" else ("samples_per_gpu",))
@@ -164,6 +170,8 @@ def _unread_arguments(root: Section, origins: Origins) -> Iterator[Finding]:
     components: list[str] = []  # What lies inside a component is its argument, and no option.
     for section in active_sections(root):
         is_option = not set(section.key.split(".")).isdisjoint(_OPTIONS)
+        if generation() == 3 and section.key in _OPTIONS:  # These are loops there.
+            continue
         if is_option and "type" in section.values:
             components.append(section.key)
         cls = _class_of(section)

@@ -31,6 +31,8 @@ _RANGES = {
     "sampler": _Range("odd-value/assignment", "pos_fraction", 0.01, 1, "0.25 or 0.5"),
     "model": _Range("odd-value/loss-weight", "loss_weight", 0, 999, "0.1 to 10"),
     "grad_clip": _Range("odd-value/optimizer", "max_norm", 0.005, inf, "0.1 to 35"),
+    "clip_grad": _Range("odd-value/optimizer", "max_norm", 0.005, inf, "0.1 to 35"),
+    "param_scheduler": _Range("odd-value/optimizer", "gamma", 0.005, 1, "0.1"),
     "optimizer": _Range("odd-value/optimizer", "momentum", 0, 0.995, "0.9"),
     "lr_config": _Range("odd-value/optimizer", "gamma", 0.005, 1, "0.1"),
 }
@@ -76,8 +78,9 @@ _EMA_MOMENTUM = _Range(
     },
 )
 def check_values(context: Context) -> Iterator[Finding]:
+    is_panoptic = bool(context.config.get("model.test_cfg.panoptic"))
     for section in active_sections(context.config):
-        if "panoptic" in section.key.split("."):
+        if "panoptic" in (parts := section.key.split(".")) or (is_panoptic and "test_cfg" in parts):
             continue  # A panoptic map ranks no detections, so high thresholds are right for it.
         for limits in _ranges_for(section):
             value = section.number(limits.name)

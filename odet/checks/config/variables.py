@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 from odet.checks.config.setting_names import (
-    TOP_LEVEL,
     active_sections,
     keys_named,
     not_yet_reported,
@@ -17,10 +16,13 @@ from odet.checks.config.setting_names import (
 )
 from odet.checks.context import Context
 from odet.config.dump import HEADER
+from odet.config.files import has_prefix
+from odet.config.keys import KEYS, keys
 from odet.config.origins import ConfigFile, Origins
 from odet.config.sections import Section, flatten, is_within, same
 from odet.diagnostics.findings import Finding, near_names, some_of
 from odet.diagnostics.registry import Code, register_check
+from odet.project.generation import generation
 
 _REFERENCE = re.compile(r"\$\{(\w+)")
 _REMEDY = "Use it in a setting, or remove it: a variable does nothing by itself."
@@ -39,7 +41,12 @@ _REMEDY = "Use it in a setting, or remove it: a variable does nothing by itself.
 )
 def check_stale_variables(context: Context) -> Iterator[Finding]:
     root, origins = context.config, context.origins
-    unused_splits = ("data.test", "data.val") if root.get("no_validate") else ("data.test",)
+    unused_splits = [
+        key(split)
+        for split in (("test", "val") if root.get("no_validate") else ("test",))
+        for key in (keys().dataset, keys().metrics, "{}_dataloader".format)
+        if key("test") != key("val")
+    ] + ["tta_pipeline"]
     if origins.top is None:
         return
     for name in root.values:
@@ -53,16 +60,20 @@ def check_stale_variables(context: Context) -> Iterator[Finding]:
             for file in origins.files
             if name in file.syntax.used and not same(file.values.get(name, value), value)
         ]
-        if keys := _stale_keys(root, origins, name, outdated):
-            files = dict.fromkeys(file.name for file in keys.values())
-            is_harmless = all(any(is_within(key, split) for split in unused_splits) for key in keys)
+        if stale := _stale_keys(root, origins, name, outdated):
+            files = dict.fromkeys(file.name for file in stale.values())
+            is_harmless = all(
+                any(is_within(key, split) for split in unused_splits) for key in stale
+            )
             yield Finding(
                 "stale-variable",
                 "note" if is_harmless else "warning",
                 name,
-                f"The new value does not reach {some_of(keys, 6)}: "
+                f"The new value does not reach {some_of(stale, 6)}: "
                 f"{some_of(files)} had used the old one already.",
-                f'Set those keys too, or have the base refer to "${{{name}}}".',
+                "Set those keys too."
+                if all(map(has_prefix, files))
+                else f'Set those keys too, or have the base refer to "${{{name}}}".',
             )
 
 
@@ -70,15 +81,15 @@ def _stale_keys(
     root: Section, origins: Origins, name: str, outdated: list[ConfigFile]
 ) -> dict[str, ConfigFile]:
     """The keys that still hold what one of those files computed from the variable."""
-    keys = {}
-    settings = {other: root.get(other) for other in TOP_LEVEL if outdated and other != name}
+    stale = {}
+    settings = {other: root.get(other) for other in keys().top_level if outdated and other != name}
     for leaf, _ in flatten(settings):
         origin = origins.find(leaf)
         if origin and origin.file and origin.file in outdated and name in origin.trace.variables:
             key = ".".join(leaf.split(".")[: origin.trace.variables[name]])
             if not _holds(value_at(root, key), root.values[name]):
-                keys[key] = origin.file
-    return keys
+                stale[key] = origin.file
+    return stale
 
 
 @register_check(
@@ -98,15 +109,15 @@ def check_variables_are_used(context: Context) -> Iterator[Finding]:
 
 def _unused_variables(root: Section, origins: Origins) -> Iterator[Finding]:
     for name, value in root.values.items():
-        origin = None if name in TOP_LEVEL or name.startswith("_") else origins.find(name)
+        origin = None if name in keys().top_level or name.startswith("_") else origins.find(name)
         if origin is None or not origin.is_users or callable(value):
             continue
         if _is_used(name, origin.file, origins):
             continue
-        is_misspelt = bool(near_names(name, TOP_LEVEL, cutoff=0.8))
+        is_misspelt = bool(near_names(name, keys().top_level, cutoff=0.8))
         if not is_misspelt and _agrees_with_settings(root, name, value):
             continue
-        remedy = suggestion(root, name, [*TOP_LEVEL, *root.values])
+        remedy = suggestion(root, name, [*keys().top_level, *root.values])
         if remedy is None and name in user_words(root):
             continue
         finding = unread("unread-setting/variable", name, remedy or _REMEDY)
@@ -135,6 +146,8 @@ def _agrees_with_settings(root: Section, name: str, value: Any) -> bool:
     if namesakes := keys_named(sections, name):
         return any(same(value_at(root, key), value) for key in namesakes)
     if isinstance(value, Mapping):
+        if generation() == 3 and name in KEYS[2].own_settings:
+            return False  # Another section may have an `interval` of that value by chance.
         return any(_holds(section.values, value) for section in sections)
     settings = [setting for section in sections for setting in section.values.values()]
     if isinstance(value, str):
@@ -146,7 +159,7 @@ def _agrees_with_settings(root: Section, name: str, value: Any) -> bool:
 
 def _is_dump(file: ConfigFile) -> bool:
     """Whether it is a whole config that a tool wrote out, with every variable filled in."""
-    is_whole = {"model", "data"} <= file.values.keys() and not file.bases
+    is_whole = {"model", keys().data[0]} <= file.values.keys() and not file.bases
     return is_whole and file.syntax.used.isdisjoint(file.values)
 
 

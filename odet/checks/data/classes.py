@@ -10,13 +10,14 @@ import numpy as np
 from odet.checks.context import Context
 from odet.checks.data.split import CheckedSplit
 from odet.config.components import component_class, configured_classes, has_role, is_frameworks
+from odet.config.keys import keys
 from odet.config.sections import Section
 from odet.config.splits import lacks_class_file, sources, transforms
 from odet.data.names import fold, has_invisible_characters
 from odet.data.problems import DataFinding, Example, FaultType
 from odet.diagnostics.findings import Finding, Severity, near_names, some_of
 from odet.diagnostics.registry import Code, register_check
-from odet.framework import RegistryName
+from odet.framework import RegistryName, framework
 
 _LOOKALIKES = FaultType(
     "similar-classes",
@@ -83,12 +84,12 @@ def check_class_count(context: Context) -> Iterator[Finding]:
         wrong = others[:1] if all(part.get("num_classes") != len(names) for part in others) else []
     if not (names and wrong):
         return
-    count, keys = wrong[0].get("num_classes"), [head.key_of("num_classes") for head in wrong]
+    count, places = wrong[0].get("num_classes"), [head.key_of("num_classes") for head in wrong]
     message = f"The model has {count} classes, and the data {len(names)}: {_listing(names)}."
-    also = f", and {some_of(keys[1:])} too" if keys[1:] else ""
+    also = f", and {some_of(places[1:])} too" if places[1:] else ""
     severity: Severity = "error" if heads and _would_crash(root, wrong, len(names)) else "warning"
-    remedy = f"Set it to {len(names)}{also}; or correct `classes`."
-    yield DataFinding("class-count", severity, keys[0], message, remedy, count=len(wrong))
+    remedy = f"Set it to {len(names)}{also}; or correct `{keys().classes}`."
+    yield DataFinding("class-count", severity, places[0], message, remedy, count=len(wrong))
 
 
 def class_heads(root: Section) -> list[Section]:
@@ -107,8 +108,8 @@ def _training_classes(root: Section, splits: Sequence[CheckedSplit]) -> Sequence
     if source is None or not has_role(source.values, "annotated dataset"):
         return ()
     cls: Any = component_class(source.values, "dataset")
-    if things := getattr(cls, "THING_CLASSES", None):  # Panoptic data, whose stuff has no boxes.
-        return () if source.get("classes") else things
+    if things := framework().thing_classes(cls):  # Panoptic data, whose stuff has no boxes.
+        return () if source.get(keys().classes) else things
     if first := next((split for split in splits if split.is_for_training), None):
         return first.settings.classes or _label_names(first)
     return () if lacks_class_file(source) else configured_classes(cls, source)
@@ -224,7 +225,7 @@ def check_configured_names(context: Context) -> Iterator[Finding]:
         meant = {near for name in lacking for near in hints.get(name, ())}
         dropped = [name for name in others if counts[name] and name not in meant]
         unused = [f"{name!r}: {counts[name]:,} boxes" for name in dropped]
-        where = f"{split.where} ({split.settings.key}.classes)"
+        where = f"{split.where} ({split.settings.key}.{keys().classes})"
         yield from fault.findings(where, map(Example, misspelt))
         yield from _NOT_IN_USE.findings(where, map(Example, unused))
 
@@ -248,7 +249,7 @@ def check_configured_order(context: Context) -> Iterator[Finding]:
             yield Finding(
                 "class-order/config",
                 "warning",
-                f"{split.settings.key}.classes",
+                f"{split.settings.key}.{keys().classes}",
                 f"Labels follow {split.where} ({_listing(actual)}), not `classes` "
                 f"({_listing(configured)}).",
                 "List the names in the file's order, since other tools name labels by `classes`.",

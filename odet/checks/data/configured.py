@@ -1,7 +1,8 @@
 """Read the data that a config names, with the settings by which its datasets will use it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,10 +10,11 @@ import numpy as np
 
 from odet.checks.data.classes import class_heads
 from odet.checks.data.report import DataReport, DecodingBudget
-from odet.checks.data.split import BUILT, CheckedSplit, SplitSettings
+from odet.checks.data.split import BUILT, LEAST_SIDE, CheckedSplit, SplitSettings
 from odet.config.components import component_class, configured_classes, has_role, role_class
+from odet.config.keys import keys
 from odet.config.sections import Section, plain
-from odet.config.splits import is_on_disk, sources, transforms
+from odet.config.splits import image_setting, is_on_disk, metrics, path_in, sources, transforms
 from odet.data.annotations import Annotations, ImageRecord, Instance
 from odet.data.formats.coco import read_coco
 from odet.data.formats.voc import VocFolders
@@ -26,9 +28,8 @@ from odet.data.splits import Split
 from odet.diagnostics.findings import OdetError
 from odet.diagnostics.user_code import is_user_function
 from odet.framework import ComponentRole, framework
+from odet.project.generation import generation
 
-_ANNOTATION_METHODS = ("load_annotations", "get_ann_info", "_parse_ann_info", "_filter_imgs")
-_SAMPLE_METHODS = ("__getitem__", "prepare_train_img", "prepare_test_img", "pre_pipeline")
 _IGNORING_ORIENTATION = ("unchanged", "color_ignore_orientation", "grayscale_ignore_orientation")
 # If `ann_file` is a list, MMDetection builds a dataset from each entry of these.
 _LIST_SETTINGS = ("ann_file", "img_prefix", "seg_prefix", "proposal_file")
@@ -80,14 +81,15 @@ def _read_source(
 ) -> CheckedSplit | None:
     """Read one dataset, and add to `untested` whatever cannot be checked of it."""
     if not has_role(source.values, "annotated dataset"):
-        untested.append(f"the files of {source.key}: its class is not a CustomDataset")
+        base = role_class("annotated dataset").__name__
+        untested.append(f"the files of {source.key}: its class is not a {base}")
         return None
     cls: Any = component_class(source.values, "dataset")
     classes = configured_classes(cls, source)
-    file = _path(source, "ann_file")
+    file = path_in(source, "ann_file")
     split = Split(name, role, _format(cls, source, classes), str(file), Annotations([], []))
     if cls is role_class("folder dataset"):
-        images = source.get("img_prefix") and _path(source, "img_prefix")
+        images = source.get(image_setting(source)) and path_in(source, image_setting(source))
         found = read_split(str(file), images, source.get("folder_split"), classes)
         split = replace(found, name=name, role=role)
     elif split.format == BUILT:
@@ -106,20 +108,16 @@ def _read_source(
     return CheckedSplit(split, settings)
 
 
-def _path(source: Section, setting: str) -> Path:
-    return Path(source.get("data_root", ""), source.get(setting, ""))
-
-
 def _format(cls: Any, source: Section, classes: Sequence[str]) -> str:
     """COCO or VOC if the class reads just as MMDetection's does, so that odet's readers match."""
     # The user's own `__init__` may choose other files or classes than the config shows.
     has_stock_init = cls.__init__.__module__.partition(".")[0] in (*framework().PACKAGES, "odet")
-    methods = (getattr(cls, name, None) for name in ("__init__", *_ANNOTATION_METHODS))
+    methods = (getattr(cls, name, None) for name in ("__init__", *framework().READING_METHODS))
     is_unchanged = has_stock_init and not any(map(is_user_function, methods))
     if is_unchanged and is_on_disk(source) and len(set(classes)) == len(classes):
-        if _inherits(cls, "coco dataset", _ANNOTATION_METHODS):
+        if _inherits(cls, "coco dataset", framework().READING_METHODS):
             return "COCO"
-        if _inherits(cls, "voc dataset", _ANNOTATION_METHODS):
+        if _inherits(cls, "voc dataset", framework().READING_METHODS):
             return "VOC"
     return BUILT
 
@@ -130,7 +128,11 @@ def _inherits(cls: type, role: ComponentRole, methods: Sequence[str]) -> bool:
 
 
 def _read_files(split: Split, source: Section) -> None:
-    file, prefix, tally = _path(source, "ann_file"), _path(source, "img_prefix"), FaultTally()
+    file, prefix, tally = (
+        path_in(source, "ann_file"),
+        path_in(source, image_setting(source)),
+        FaultTally(),
+    )
     try:
         if split.format == "COCO":
             split.annotations = read_coco(file, tally)
@@ -154,19 +156,25 @@ def _settings(
     own_steps, all_steps = list(source.walk("pipeline")), transforms(root, str(split.role))
     # The loader counts only as the first step, since a step before it may choose another file.
     loader = own_steps[0] if own_steps and _is_stock(own_steps[0], "image loader") else None
-    has_coco_metrics = not root.get("no_validate") and _inherits(cls, "coco dataset", ["evaluate"])
+    if generation() == 2:
+        has_coco_metrics = _inherits(cls, "coco dataset", ["evaluate"])
+    else:
+        kinds = {one.get("type") for one in metrics(root)}
+        has_coco_metrics = not kinds.isdisjoint(("CocoMetric", "odet.FolderMetric"))
+    has_coco_metrics = has_coco_metrics and not root.get("no_validate")
     return SplitSettings(
         key=source.key,
         is_folder=cls is role_class("folder dataset"),
         classes=classes or None,
         masks=None if split.format == BUILT else _masks(root, own_steps, split.role),
-        drops_empty_images=source.get("filter_empty_gt", True),
-        least_box_side=source.get("min_size", 0),
+        drops_empty_images=source.get(keys().drops_empty_images, generation() == 2),
+        least_box_side=source.get(keys().least_box_side, 0),
+        least_image_side=LEAST_SIDE if generation() == 2 else source.get("filter_cfg.min_size", 0),
         filters_boxes=any(has_role(step.values, "box filter") for step in all_steps),
         evaluates_every_class=has_coco_metrics and split.role == "val" and bool(class_heads(root)),
         opens_images=loader is not None
         and is_on_disk(loader)
-        and _inherits(cls, "annotated dataset", _SAMPLE_METHODS),
+        and _inherits(cls, "annotated dataset", framework().SAMPLE_METHODS),
         loads_unchanged=loader is not None and loader.get("color_type") == "unchanged",
         applies_orientation=loader is None or loader.get("color_type") not in _IGNORING_ORIENTATION,
     )
@@ -176,8 +184,7 @@ def _masks(
     root: Section, steps: list[Section], role: Role | None
 ) -> Literal["bitmaps", "polygons"] | None:
     if role != "train":
-        metrics = root.get("evaluation", {}).get("metric") or ()
-        return "bitmaps" if "segm" in metrics else None
+        return "bitmaps" if any("segm" in one.get("metric", ()) for one in metrics(root)) else None
     for step in steps:
         if _is_stock(step, "annotation loader") and step.get("with_mask"):
             return "bitmaps" if step.get("poly2mask", True) else "polygons"
@@ -190,18 +197,24 @@ def _is_stock(step: Section, role: ComponentRole) -> bool:
 
 
 def _read_built(dataset: Any, steps: list[Section]) -> Annotations | None:
-    """None if the dataset does not hold its images and boxes as `CustomDataset` does."""
-    infos = getattr(dataset, "data_infos", None)
-    if not isinstance(infos, list) or not all(map(_names_a_file, infos)):
+    """None if the dataset does not hold its images and boxes as the framework's do."""
+    try:
+        listed = [framework().listed_image(dataset, index) for index in range(len(dataset))]
+    except (AttributeError, LookupError, TypeError):  # The caller lists it as not checked.
+        return None
+    if not all(isinstance(one.name, str) for one in listed):
         return None
     classes = [normalise_name(name) for name in framework().known_labels(dataset)]
-    finder = FileFinder(dataset.img_prefix or "")
+    finder_in = cache(FileFinder)
     in_fractions = isinstance(dataset, role_class("open images dataset")) or any(
         step.get("denorm_bbox") for step in steps
     )
     images = []
-    for index, info in enumerate(infos):
-        image = ImageRecord(info["filename"], side(info.get("width")), side(info.get("height")))
+    for index, one in enumerate(listed):
+        image, finder = (
+            ImageRecord(one.name, side(one.width), side(one.height)),
+            finder_in(one.folder),
+        )
         file = finder.path(image.name)  # The class will not look for another spelling.
         if finder.find(image.name) == image.name or Path(file).is_file():
             image.file = file
@@ -215,13 +228,9 @@ def _read_built(dataset: Any, steps: list[Section]) -> Annotations | None:
     return Annotations(list(dict.fromkeys(classes)), images)
 
 
-def _names_a_file(info: Any) -> bool:
-    return isinstance(info, Mapping) and isinstance(info.get("filename"), str)
-
-
 def _built_instances(dataset: Any, index: int, classes: list[str]) -> list[Instance] | None:
     try:
-        annotation = dataset.get_ann_info(index)
+        annotation = framework().annotation_of(dataset, index)
         boxes, labels = np.asarray(annotation["bboxes"], float), np.asarray(annotation["labels"])
     except (KeyError, TypeError):  # A split may have no annotations at all.
         return None

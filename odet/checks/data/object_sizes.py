@@ -32,7 +32,7 @@ def check_boxes_survive_resizing(context: Context) -> Iterator[Finding]:
     """It goes by evaluation's resize, since training's may be random and follow a crop."""
     root = context.config
     steps = splits.transforms(root, "val")
-    resize = next((step for step in steps if splits.numbers_in(step.get("img_scale"))), None)
+    resize = next((step for step in steps if splits.sizes_of(step)), None)
     if resize is None:
         return
     for split in _splits(context, "val"):
@@ -49,7 +49,7 @@ def check_boxes_survive_resizing(context: Context) -> Iterator[Finding]:
             yield Finding(
                 "tiny-after-resize",
                 "warning",
-                resize.key_of("img_scale"),
+                resize.key_of(splits.size_setting(resize)),
                 f"Resizing leaves {np.mean(after < _FEW_PIXELS):.0%} of the boxes in {split.name} "
                 f"under {_FEW_PIXELS} pixels wide. The median box shrinks from {then:.0f} pixels "
                 f"to {now:.1f}.",
@@ -60,7 +60,7 @@ def check_boxes_survive_resizing(context: Context) -> Iterator[Finding]:
 
 def _scale_factors(resize: Section, steps: list[Section], sizes: np.ndarray) -> np.ndarray:
     """By how much an image of each size is scaled, at the largest of the step's scales."""
-    numbers = splits.numbers_in(resize.get("img_scale"))
+    numbers = splits.sizes_of(resize)
     scale = max(zip(numbers[::2], numbers[1::2], strict=False), key=np.prod, default=numbers * 2)
     ratios = np.sort(scale) / np.sort(sizes, axis=1)
     is_stretched = any(step.get("keep_ratio") is False for step in steps)

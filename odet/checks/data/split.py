@@ -17,7 +17,7 @@ from odet.data.splits import Split
 Flags = NDArray[np.bool_]
 BUILT = "built"
 """The format of a split that its own dataset class has read, and perhaps filtered."""
-_LEAST_SIDE = 32  # MMDetection does not train on a smaller image.
+LEAST_SIDE = 32  # MMDetection 2 does not train on a smaller image.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +30,7 @@ class SplitSettings:
     masks: Literal["bitmaps", "polygons"] | None = None
     drops_empty_images: bool = True
     least_box_side: float = 0
+    least_image_side: int = LEAST_SIDE
     """`XMLDataset`'s `min_size`."""
     filters_boxes: bool = False
     """Whether a transform removes empty boxes."""
@@ -61,7 +62,6 @@ _NO_BOX = DropReason(
     "images with no box of a class in use",
     remedy="filter_empty_gt=False keeps images without boxes.",
 )
-_SMALL_IMAGE = DropReason("under 32 pixels a side", "images with a side under 32 pixels")
 _UNUSED_CLASS = DropReason(
     "of a class not in use",
     "boxes of a class not in use",
@@ -152,12 +152,12 @@ class CheckedSplit:
         """The images that MMDetection leaves out of training."""
         if not self.has_known_filters:
             return {}
-        shortest = self.image_sizes.min(axis=1, initial=_LEAST_SIDE)
+        shortest = self.image_sizes.min(axis=1, initial=(least := self.settings.least_image_side))
         boxes = np.bincount(self.image_index[self.has_used_class], minlength=len(self.images))
         return _by_first_reason(
             {
                 _NO_BOX: (boxes == 0) & self.settings.drops_empty_images,
-                _SMALL_IMAGE: (shortest > 0) & (shortest < _LEAST_SIDE),
+                _small_image(least): (shortest > 0) & (shortest < least),
             }
         )
 
@@ -240,3 +240,7 @@ def _by_first_reason(reasons: dict[DropReason, Flags]) -> dict[DropReason, Flags
 
 def _none_of(reasons: dict[DropReason, Flags], length: int) -> Flags:
     return ~np.logical_or.reduce([np.zeros(length, bool), *reasons.values()])
+
+
+def _small_image(side: int) -> DropReason:
+    return DropReason(f"under {side} pixels a side", f"images with a side under {side} pixels")

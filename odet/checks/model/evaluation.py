@@ -12,18 +12,22 @@ from pycocotools import mask as mask_codec
 
 from odet.checks.context import Context
 from odet.checks.pipeline.sampling import search_hard_images
+from odet.config.keys import keys
 from odet.config.sections import Section
 from odet.config.settings import SCORE_THRESHOLDS
 from odet.data.built_datasets import built_sources
-from odet.diagnostics.findings import Finding
+from odet.data.detections import Detections
+from odet.diagnostics.findings import Finding, OdetError
 from odet.diagnostics.registry import Code, register_check
 from odet.diagnostics.tracebacks import describe
 from odet.diagnostics.user_code import has_user_code
 from odet.framework import framework
+from odet.project.generation import generation
 from odet.seeding import seed_everything
 
 # Average precision or recall over all sizes of object.
-_OVERALL = re.compile(r"(\w+_)?(m?AP(_?\d\d)?|AR@\d+)")
+_OVERALL = re.compile(r"(.+/)?(\w+_)?(m?AP(_?\d\d)?|AR@\d+)")
+_PANOPTIC = {"pan_results", "pred_panoptic_seg"}
 _LEAST_IMAGES = 8
 _NEARLY = 0.9  # Evaluation may count a few boxes that `get_ann_info` leaves out.
 
@@ -49,7 +53,7 @@ _SCALE_TOLERANCE = 0.08
 )
 def check_ground_truth_is_perfect(context: Context) -> Iterator[Finding]:
     like = context.evaluation.result
-    if not isinstance(like[0] if isinstance(like, tuple) else like, list | np.ndarray):
+    if not _has_boxes(like):
         context.not_tested("evaluating the ground truth: the model's results have another form")
         return
     with context.running_experiment("With the ground truth as detections."):
@@ -61,13 +65,22 @@ def check_ground_truth_is_perfect(context: Context) -> Iterator[Finding]:
             yield from _evaluate_ground_truth(source, like, context.runner.evaluation_hook)
 
 
+def _has_boxes(result: Any) -> bool:
+    try:
+        Detections.of(result)
+    except (OdetError, TypeError, ValueError):  # The caller lists what goes untested.
+        return False
+    return not (isinstance(result, dict) and result.keys() & _PANOPTIC)
+
+
 def _evaluate_ground_truth(source: Any, like: Any, evaluation: Any) -> Iterator[Finding]:
     """`like` is one of the model's own results, whose form the ground truth is given."""
-    truth = [source.get_ann_info(index) for index in range(len(source))]
-    if max((np.max(one["bboxes"], initial=0) for one in truth), default=0) <= 1:
+    has_masks = Detections.of(like).masks is not None
+    truth = [_as_detections(source, index, has_masks=has_masks) for index in range(len(source))]
+    if max((np.max(one.boxes, initial=0) for one in truth), default=0) <= 1:
         return  # No boxes, or a format that keeps fractions and scales them as it evaluates.
-    results = [_imitate(like, *pair) for pair in zip(truth, source.data_infos, strict=True)]
-    metrics = framework().evaluate(source, results, evaluation)
+    results = [framework().result_like(like, one, source, at) for at, one in enumerate(truth)]
+    metrics = evaluation.metrics_of(source, results)
     scores = {k: v for k, v in metrics.items() if _OVERALL.fullmatch(k)}
     # pycocotools gives -1 for a threshold that is not asked for. Some datasets give percent.
     judged = {k: v for k, v in scores.items() if v >= 0 or not k[-1].isdigit()}
@@ -76,36 +89,32 @@ def _evaluate_ground_truth(source: Any, like: Any, evaluation: Any) -> Iterator[
         yield Finding(
             "imperfect-score/ground-truth",
             "warning",
-            "evaluation",
+            keys().metrics(),
             f"The ground truth of {len(source)} images, given as detections, gets {listing}.",
             "No model can do better. Check that the dataset maps labels and boxes in evaluation as "
-            "it does in training, and settings such as proposal_nums, which must include 100.",
+            "it does in training, and settings such as proposal_nums, which must include 100."
+            + " In the pipeline, LoadAnnotations must follow Resize."
+            * (generation() == 3),
         )
     key = evaluation.key_indicator if evaluation.save_best else None
     if key in scores and evaluation.rule == "less":
         message = f"More {key} is better, so the worst checkpoint would be kept as the best."
         yield Finding(
-            "imperfect-score/best-rule", "warning", "evaluation.rule", message, "Remove it."
+            "imperfect-score/best-rule", "warning", f"{keys().best}.rule", message, "Remove it."
         )
 
 
-def _imitate(like: Any, truth: dict[str, Any], image: dict[str, Any]) -> Any:
-    boxes = np.reshape(truth["bboxes"], (-1, 4))
-    scored = np.hstack([boxes, np.ones((len(boxes), 1))]).astype(np.float32)
-    if isinstance(like, np.ndarray):  # Proposals.
-        return scored
-    classes = range(len(like[0] if isinstance(like, tuple) else like))
-    members = [np.flatnonzero(np.asarray(truth["labels"]) == label) for label in classes]
-    by_class = [scored[chosen] for chosen in members]
-    if not isinstance(like, tuple):
-        return by_class
-    shapes = truth.get("masks") or [None] * len(boxes)
-    masks = [[_encoded(shapes[i], boxes[i], image) for i in chosen] for chosen in members]
-    return by_class, masks
+def _as_detections(source: Any, index: int, *, has_masks: bool) -> Detections:
+    truth, image = framework().annotation_of(source, index), framework().listed_image(source, index)
+    boxes = np.reshape(truth["bboxes"], (-1, 4)).astype(np.float32)
+    shapes = zip(truth.get("masks") or [None] * len(boxes), boxes, strict=False)
+    masks = [_encoded(*one, (image.height, image.width)) for one in shapes] if has_masks else None
+    return Detections(
+        boxes, np.ones(len(boxes), np.float32), np.asarray(truth["labels"], int), masks
+    )
 
 
-def _encoded(mask: Any, box: np.ndarray, image: dict[str, Any]) -> Any:
-    size = image["height"], image["width"]
+def _encoded(mask: Any, box: np.ndarray, size: tuple[int, int]) -> Any:
     if isinstance(mask, dict):
         return mask_codec.frPyObjects(mask, *size) if type(mask["counts"]) is list else dict(mask)
     left, top, right, bottom = box.tolist()
@@ -135,7 +144,7 @@ def _encoded(mask: Any, box: np.ndarray, image: dict[str, Any]) -> Any:
     },
 )
 def check_detections(context: Context) -> Iterator[Finding]:
-    model, loader = context.runner.model, context.runner.evaluation_hook.dataloader
+    model, loader = context.runner.wrapped_model, context.runner.evaluation_hook.dataloader
     if not has_user_code(context.model) or context.runner.world_size > 1:
         return
     with context.running_experiment():
@@ -154,12 +163,16 @@ def _detect_nothing(model: Any, loader: Any) -> None:
             for name in part.values.keys() & set(SCORE_THRESHOLDS):
                 undo.callback(part.values.__setitem__, name, part.values[name])
                 part.values[name] = 2.0
-        framework().predict(model, loader)
+        undo.enter_context(torch.no_grad())
+        model.eval()
+        for batch in loader:
+            for result in model.detect_in(batch):
+                framework().with_masks_encoded(result)
 
 
 def _check_boxes(model: Any, given: dict[str, Any], context: Context) -> Iterator[Finding]:
     model.eval()
-    batch = _with_last_image_halved(model.unpack(deepcopy(given)))
+    batch = _with_last_image_halved(model.unpack(deepcopy(given), training=False))
     boxes, again = (_boxes(model, batch, True, seed) for seed in (0, 1))
     if not len(boxes):
         return
@@ -174,7 +187,7 @@ def _check_boxes(model: Any, given: dict[str, Any], context: Context) -> Iterato
         yield _fault(
             "bad-detections/random", "It detects differently in the same image each time.", remedy
         )
-    elif len(batch["img_metas"]) == 1:
+    elif len(of_views := framework().last_image_metadata(batch)) == 1:
         try:
             unscaled = _boxes(model, batch, False, 0)
         except Exception as error:  # A real run always passes `rescale`.
@@ -182,21 +195,26 @@ def _check_boxes(model: Any, given: dict[str, Any], context: Context) -> Iterato
             context.not_tested(f"the scale of the detections: without rescale, it gave {cause}")
             return
         if np.array_equal(boxes, unscaled):  # It ignores the argument, but may always rescale.
-            whole = _boxes(model, model.unpack(deepcopy(given)), True, 0)
+            whole = _boxes(model, model.unpack(deepcopy(given), training=False), True, 0)
             if not np.array_equal(boxes, whole):
                 return
         if len(unscaled):
-            yield from _check_scale(boxes, unscaled, batch["img_metas"][0][-1])
+            yield from _check_scale(boxes, unscaled, of_views[0])
 
 
 def _with_last_image_halved(batch: dict[str, Any]) -> dict[str, Any]:
     """As if its file were half the size, so that its factor is neither 1 nor another's."""
-    last = (view[-1] for view in batch["img_metas"])
-    for facts in (facts for facts in last if {"ori_shape", "scale_factor"} <= facts.keys()):
-        height, width, *channels = facts["ori_shape"]
-        facts["ori_shape"] = (height // 2, width // 2, *channels)
-        facts["scale_factor"] = facts["scale_factor"] * 2
+    changes = list(map(_halved, framework().last_image_metadata(batch)))
+    framework().set_last_image_metadata(batch, changes)
     return batch
+
+
+def _halved(facts: dict[str, Any]) -> dict[str, Any]:
+    if not {"ori_shape", "scale_factor"} <= facts.keys():
+        return {}
+    (height, width, *channels), factor = facts["ori_shape"], facts["scale_factor"]
+    doubled = tuple(2 * one for one in factor) if isinstance(factor, tuple) else 2 * factor
+    return {"ori_shape": (height // 2, width // 2, *channels), "scale_factor": doubled}
 
 
 def _check_scale(
@@ -218,9 +236,11 @@ def _boxes(model: Any, batch: dict[str, Any], rescale: bool, seed: int) -> np.nd
     """All of the last image's, if the results have boxes by class."""
     seed_everything(seed)
     with torch.no_grad():
-        result = framework().detect(model, deepcopy(batch), rescale=rescale)[-1]
-    by_class = result[0] if isinstance(result, tuple) else result
-    return np.vstack(by_class) if isinstance(by_class, list) else np.zeros((0, 5))
+        result = model.detect(deepcopy(batch), rescale=rescale)[-1]
+    if not _has_boxes(result):
+        return np.zeros((0, 5))
+    found = Detections.of(result)
+    return np.column_stack([found.boxes, found.scores])
 
 
 def _fault(code: str, message: str, remedy: str) -> Finding:

@@ -11,9 +11,11 @@ from odet.checks.context import Context
 from odet.checks.records import ASSIGNER, MemoryRecord
 from odet.config.components import component_class, parameter_names
 from odet.config.extras import extras_of
+from odet.config.keys import keys
 from odet.config.sections import Section
 from odet.diagnostics.findings import Finding
 from odet.diagnostics.registry import Code, register_check
+from odet.framework import framework
 
 GIGABYTE = 2**30
 CONTEXT_GB = 0.8
@@ -114,7 +116,7 @@ def check_gpu_memory(context: Context) -> Iterator[Finding]:
         yield Finding(
             "gpu-memory/too-little",
             "error" if is_certain else "warning",
-            "data.samples_per_gpu",
+            keys().batch_size,
             "\n".join([*prediction.lines(), *doubt]),
             " ".join(remedies(prediction, context.config)),
         )
@@ -130,8 +132,9 @@ def remedies(prediction: MemoryPrediction, root: Section) -> Iterator[str]:
         yield _assigner_remedy(root)
     if largest:
         steps = math.ceil(record.batch_size / largest)
-        yield f"Set samples_per_gpu={largest}; accumulating {steps} steps makes up for that."
-    if not (root.get("fp16") is not None or extras_of(root).uses_amp):
+        setting = keys().batch_size.rpartition(".")[2]
+        yield f"Set {setting}={largest}; accumulating {steps} steps makes up for that."
+    if not (framework().asks_for_fp16(root) or extras_of(root).uses_amp):
         yield "--amp stores most activations in half the space."
     for backbone in root.sections("model.backbone"):
         cls = component_class(backbone.values, "model")

@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 from odet.config.components import role_classes
+from odet.framework import framework
 from odet.virtual_gpu.placement import tensors_in
 
 _PARTS_WITH_FEATURES = ("backbone", "neck")
@@ -37,7 +38,7 @@ class Measures:
 @contextmanager
 def measured(model: nn.Module, batch: Mapping[str, Any], into: Measures) -> Iterator[None]:
     """Fill in `into` from the forward pass inside."""
-    into.input_scale = _scale(batch.get("img"))
+    into.input_scale = _scale(framework().batch_parts(batch).get("img"))
 
     def note_features(name: str, part: nn.Module, inputs: Any, output: Any) -> None:
         if (scale := _scale(output)) is not None:

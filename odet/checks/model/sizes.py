@@ -11,8 +11,9 @@ from torch import nn
 
 from odet.checks.context import Context
 from odet.config.components import has_role
+from odet.config.keys import keys
 from odet.config.sections import flatten
-from odet.config.splits import LARGEST_STRIDE, STRIDE, transforms
+from odet.config.splits import LARGEST_STRIDE, STRIDE, size_setting, sizes_of, transforms
 from odet.diagnostics.findings import Finding
 from odet.diagnostics.registry import Code, register_check
 from odet.diagnostics.tracebacks import describe
@@ -21,7 +22,9 @@ from odet.diagnostics.user_code import has_user_code, is_user_code
 Shape = tuple[int, ...]
 """Channels, height and width."""
 
-_SHAPES_FEATURES = re.compile(r"model\.(backbone|neck)\.|data\..*pipeline")
+_SHAPES_FEATURES = re.compile(
+    r"model\.(backbone|neck)\.|(data\.|\w+_dataloader\.).*pipeline|.*pad_size_divisor"
+)
 _STRIDES = (STRIDE, 2 * STRIDE, LARGEST_STRIDE)
 _MOST_SCREENED = 12
 _MOST_CONFIRMED = 2
@@ -48,8 +51,8 @@ def check_real_image_sizes(context: Context) -> tuple[Finding, ...]:
         return ()
     # The zoo's networks take what its pipelines give, which is padded to their stride.
     is_unpadded = any(side % STRIDE for _, *sides in context.pipelines.shapes for side in sides)
-    keys = (key for key, _ in flatten(context.config.values) if _SHAPES_FEATURES.match(key))
-    if not (is_users or (is_unpadded and any(map(context.origins.is_users, keys)))):
+    shaping = (key for key, _ in flatten(context.config.values) if _SHAPES_FEATURES.match(key))
+    if not (is_users or (is_unpadded and any(map(context.origins.is_users, shaping)))):
         return ()
     if any(change.key.endswith(".img_size") for change in context.running_config.changes):
         context.not_tested("the backbone at the real image sizes: it was built for smaller ones")
@@ -78,18 +81,18 @@ def _rounded_up(shape: Shape, stride: int) -> Shape:
 def _unfit_size(context: Context, shape: Shape, stride: int) -> Finding:
     split = "train" if shape in context.pipelines.train.shapes else "val"
     steps = transforms(context.config, split)
-    scales = [step.key_of("img_scale") for step in steps if step.get("img_scale")]
+    scales = [step.key_of(size_setting(step)) for step in steps if sizes_of(step)]
     pads = [step.key for step in steps if has_role(step.values, "pad")]
     (_, height, width), (_, rows, columns) = shape, _rounded_up(shape, stride)
     padding = f"{pads[-1]} does not pad them enough" if pads else "no Pad follows"
     return Finding(
         "crash/image-size",
         "error",
-        scales[-1] if scales else f"data.{split}",
+        scales[-1] if scales else keys().dataset(split),
         f"The backbone or the neck crashes on an image of {width}x{height} pixels, and works on "
         f"one "
-        f"of {columns}x{rows}.\ndata.{split} gives such images, and {padding}.",
-        f"Make `img_scale` a multiple of {stride}, or use Pad with size_divisor={stride}.",
+        f"of {columns}x{rows}.\n{keys().dataset(split)} gives such images, and {padding}.",
+        f"Make `{keys().sizes[0]}` a multiple of {stride}, or use Pad with size_divisor={stride}.",
     )
 
 

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from odet.framework import framework
+
 
 @dataclass(frozen=True)
 class LossTerm:
@@ -44,7 +46,7 @@ def recorded(model: nn.Module, step: Step, *, tries_each_term: bool = False) -> 
     step.trainable = frozenset(trainable)
 
     def note(_: nn.Module, __: Any, batch: dict[str, Any], losses: Any) -> None:
-        if isinstance(boxes := batch.get("gt_bboxes"), list):
+        if isinstance(boxes := framework().batch_parts(batch).get("gt_bboxes"), list):
             step.has_boxes = any(map(len, boxes))
         _note_terms(losses, step, tries_each_term)
 

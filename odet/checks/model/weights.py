@@ -9,6 +9,7 @@ from torch import nn
 
 from odet.checks.context import Context
 from odet.config.components import user_classes_in
+from odet.config.keys import keys
 from odet.config.load import make_config
 from odet.config.sections import Section, flatten, is_within, plain
 from odet.config.settings import runner_settings
@@ -147,7 +148,7 @@ def _tensors(content: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     for name, value in content.items():
         if isinstance(value, torch.Tensor):
             found[str(name)] = value
-        elif isinstance(value, Mapping) and name not in ("optimizer", "meta"):
+        elif isinstance(value, Mapping) and name not in ("optimizer", "meta", "message_hub"):
             found |= _tensors(value)
     return found
 
@@ -248,13 +249,13 @@ def check_custom_keys(context: Context) -> Iterator[Finding]:
     model = context.model
     names = [name for name, _ in model.named_parameters()]
     parts = {part for name in names for part in name.split(".")}
-    for keys in context.config.sections("optimizer.paramwise_cfg.custom_keys"):
-        for key, factors in keys.values.items():
-            if context.origins.is_users(keys.key) and not any(key in name for name in names):
+    for groups in context.config.sections(f"{keys().optimizer_builder}.paramwise_cfg.custom_keys"):
+        for key, factors in groups.values.items():
+            if context.origins.is_users(groups.key) and not any(key in name for name in names):
                 yield Finding(
                     "unread-setting/custom-key",
                     "warning" if "lr_mult" in factors else "note",
-                    keys.key,
+                    groups.key,
                     f"No parameter has {key!r} in its name.",
                     did_you_mean(key, parts, "Give a part of a name, such as 'backbone'."),
                 )

@@ -1,7 +1,7 @@
 """Check what heads, losses, assigners and box coders are given, and what they return."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from copy import deepcopy
 from functools import partial
@@ -45,7 +45,7 @@ class ModuleInputs(Monitor):
         self.faults: dict[str, _Fault] = {}
         """By the module's config key."""
 
-    def before_probe(self, batch: dict[str, Any], after_probe: ExitStack) -> None:
+    def before_probe(self, batch: Mapping[str, Any], after_probe: ExitStack) -> None:
         if not torch.is_tensor(images := batch.get("img")):
             return
         losses = role_classes("iou loss") + role_classes("logit loss")
@@ -161,7 +161,7 @@ class TargetCalls(Monitor):
         """By the file and line of the class."""
         self.not_understood: dict[str, Exception] = {}
 
-    def before_probe(self, batch: dict[str, Any], after_probe: ExitStack) -> None:
+    def before_probe(self, batch: Mapping[str, Any], after_probe: ExitStack) -> None:
         modules = self.model.named_modules()
         losses = {id(module) for name, module in modules if "loss" in name.rpartition(".")[2]}
         for part in user_parts(self.model):
@@ -224,7 +224,7 @@ def check_targets(context: Context) -> Iterator[Finding]:
 def _judge_assignment(assigner: Any, result: Any, call: BoundArguments) -> _Fault | None:
     from torchvision.ops import box_iou  # It would double the time that `odet explain` takes.
 
-    given = call.arguments
+    given = _assigner_inputs(call.arguments)
     remedy = "gt_inds counts boxes from 1; 0 is background, and -1 is ignored."
     is_positive = result.gt_inds > 0
     owners = result.gt_inds[is_positive] - 1
@@ -240,6 +240,16 @@ def _judge_assignment(assigner: Any, result: Any, call: BoundArguments) -> _Faul
         fault = "assigns most anchors to a box, while another fits far better"
         return _Fault("miswired/assigner", fault, remedy)
     return None
+
+
+def _assigner_inputs(given: Mapping[str, Any]) -> Mapping[str, Any]:
+    """MMDetection 3 passes the anchors and the ground truth as instances."""
+    if (truth := given.get("gt_instances")) is None:
+        return given
+    anchors = given["pred_instances"].priors
+    if not (anchors[:, 2:4] > anchors[:, :2]).all():  # They are points, with their strides.
+        anchors = given["pred_instances"].bboxes
+    return {"bboxes": anchors, "gt_bboxes": truth.bboxes, "gt_labels": truth.labels}
 
 
 def _judge_encoding(coder: Any, encoded: Any, call: BoundArguments) -> _Fault | None:

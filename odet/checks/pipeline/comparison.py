@@ -13,6 +13,7 @@ from odet.checks.pipeline.recording import Recorder, TransformRecord
 from odet.checks.pipeline.samples import SampleView
 from odet.checks.pipeline.sampling import SplitRecord
 from odet.checks.pipeline.transforms import SEEDS, experiment
+from odet.config.keys import keys
 from odet.diagnostics.findings import Finding
 from odet.diagnostics.registry import Code, register_check
 from odet.diagnostics.tracebacks import describe
@@ -115,7 +116,8 @@ def _is_near(colour: np.ndarray, other: np.ndarray) -> bool:
     return bool(abs(colour - other).max() <= _TOLERANCE * abs(other).max())
 
 
-def _mismatch(message: str, key: str = "data.val.pipeline") -> Finding:
+def _mismatch(message: str, key: str | None = None) -> Finding:
+    key = key or f"{keys().dataset('val')}.pipeline"
     remedy = "Prepare images in the same way in both pipelines."
     return Finding("pipeline-mismatch/observed", "warning", key, message, remedy)
 

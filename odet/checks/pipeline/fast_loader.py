@@ -5,6 +5,7 @@ from typing import Any
 
 from odet.checks.context import Context
 from odet.config.extras import extras_of
+from odet.config.keys import keys
 from odet.config.sections import Section
 from odet.diagnostics.findings import Finding
 from odet.diagnostics.registry import Code, register_check
@@ -34,7 +35,7 @@ def slow_pipelines(root: Section, splits: Iterable[tuple[str, Any]]) -> Iterator
             yield Finding(
                 "slow-pipeline",
                 "note",
-                f"data.{split}",
+                keys().dataset(split),
                 f"The fast loader cannot take this pipeline, which runs as before: {obstacle}.",
                 "It takes MMDetection's LoadImageFromFile, Resize, RandomFlip, Normalize and Pad, "
                 "in that order.",

@@ -18,6 +18,7 @@ from odet.data.problems import DataFinding
 from odet.diagnostics.findings import Finding
 from odet.diagnostics.tracebacks import describe
 from odet.diagnostics.user_code import user_classes
+from odet.framework import framework
 
 # The search's budget counts boxes that are read from memory. It covers about 28,000 COCO images.
 _SEARCH_BUDGET = 400_000
@@ -174,15 +175,20 @@ def _search(dataset: Any, order: list[int], deadline: float, hard: HardImages) -
 
 def _cost_factor(source: Any) -> int:
     """An XML dataset opens a file for each image's annotations, and the user's own may."""
-    has_own_reader = any("get_ann_info" in vars(cls) for cls in user_classes(source))
+    has_own_reader = any(
+        vars(cls).keys() & {"get_ann_info", "get_data_info"} for cls in user_classes(source)
+    )
     opens_files = has_own_reader or isinstance(source, role_classes("voc dataset"))
     return _FACTOR_FOR_FILES if opens_files else 1
 
 
 def _summarise(source: Any, inner: int, index: int) -> _Summary:
-    info, annotation = source.data_infos[inner], source.get_ann_info(inner)
+    image, annotation = (
+        framework().listed_image(source, inner),
+        framework().annotation_of(source, inner),
+    )
     boxes = np.asarray(annotation["bboxes"], float).reshape(-1, 4)
-    size = info.get("width", np.inf), info.get("height", np.inf)
+    size = image.width or np.inf, image.height or np.inf
     odd = (name for name, has_it in box_oddities(boxes, *size).items() if has_it.any())
     masks = (_mask_oddity(mask) for mask in annotation.get("masks") or ())
     return _Summary(
@@ -192,8 +198,8 @@ def _summarise(source: Any, inner: int, index: int) -> _Summary:
         boxes=len(boxes),
         ignored_boxes=len(annotation.get("bboxes_ignore", ())),
         smallest_side=float((boxes[:, 2:] - boxes[:, :2]).min(initial=np.inf)),
-        width=max(info.get("width", 1), 1),
-        height=max(info.get("height", 1), 1),
+        width=max(image.width or 1, 1),
+        height=max(image.height or 1, 1),
     )
 
 

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Container, Iterator
 from contextlib import contextmanager
-from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 
 from odet.checks.pipeline.hard_images import Box, box_oddities
 from odet.checks.pipeline.provenance import Provenance
-from odet.checks.pipeline.samples import Rule, SampleView, broken_rules, describe_types
+from odet.checks.pipeline.samples import Rule, SampleView, broken_rules, copy_of, describe_types
 from odet.config.components import role_classes
 from odet.config.sections import Section
 from odet.data.built_datasets import built_layers, with_pipelines
@@ -166,7 +165,8 @@ class _RecordedTransform:
         self.config_key = record.key
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self)["_transform"], name)
+        # A copy that is being made has no transform yet.
+        return getattr(vars(self).get("_transform"), name)
 
     def __call__(self, sample: Any) -> Any:
         record, recorder, draw = self._record, self._recorder, self._recorder.draw
@@ -174,7 +174,7 @@ class _RecordedTransform:
         before = SampleView.of(sample)
         already_broken = broken_rules(before, recorder.classes)
         if self._is_users and recorder.has_room_for(record):
-            record.inputs.append((draw, deepcopy(sample)))
+            record.inputs.append((draw, copy_of(sample)))
             recorder.pixels_kept += before.pixel_count
         draw.provenance.note_input(sample, str(draw.running[-1][0]) if draw.running else None)
         pixels_before = draw.provenance.summary_of("img")
@@ -237,9 +237,8 @@ def _sift_boxes(sample: Any, draw: Draw) -> None:
         for index in np.flatnonzero(has_it):
             draw.odd_boxes.setdefault(boxes[index], oddity)
     kept = np.flatnonzero([box not in draw.boxes_left_out for box in boxes])
-    for key in ("gt_bboxes", "gt_labels", "gt_masks") if len(kept) < len(boxes) else ():
-        if key in sample:
-            sample[key] = sample[key][kept]
+    if len(kept) < len(boxes):
+        framework().keep_objects(sample, kept)
 
 
 def _has_flipped_padding(view: SampleView) -> bool:

@@ -1,6 +1,7 @@
 """Read a sample at any point of a pipeline, and check the samples that were drawn."""
 
 from collections.abc import Callable, Iterator
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
@@ -9,11 +10,13 @@ import torch
 
 from odet.checks.context import Context
 from odet.config.components import role_classes
+from odet.config.keys import keys
 from odet.data.built_datasets import built_sources
 from odet.diagnostics.findings import Finding, Severity
 from odet.diagnostics.registry import Code, register_check
 from odet.diagnostics.user_code import is_user_code, place_of
 from odet.framework import framework
+from odet.project.generation import generation
 
 if TYPE_CHECKING:
     from odet.checks.pipeline.recording import TransformRecord
@@ -21,6 +24,13 @@ if TYPE_CHECKING:
 _STRIDE = 5
 _Finder = Callable[["SampleView", int], str | None]
 """Given a sample and the number of classes, describes what breaks a rule, if anything does."""
+
+
+def copy_of(sample: Any) -> Any:
+    """A sample may hold its whole dataset, for a mosaic to take images from. That is shared."""
+    values = sample.values() if isinstance(sample, dict) else ()
+    datasets = (one for one in values if isinstance(one, torch.utils.data.Dataset))
+    return deepcopy(sample, {id(dataset): dataset for dataset in datasets})
 
 
 @dataclass(frozen=True)
@@ -39,16 +49,15 @@ class SampleView:
 
     @classmethod
     def of(cls, sample: Any) -> Self:
-        sample = sample if isinstance(sample, dict) else {}
-        image, masks = _unwrap(sample.get("img")), _unwrap(sample.get("gt_masks"))
+        parts = framework().sample_parts(sample if isinstance(sample, dict) else {})
+        image, masks, metadata = parts["img"], parts["gt_masks"], parts["img_metas"]
         pixels, is_formatted = _as_array(image), isinstance(image, torch.Tensor)
         if pixels is not None and is_formatted and pixels.ndim == 3:
             pixels = pixels.transpose(1, 2, 0)
-        metadata = _unwrap(sample.get("img_metas", sample))
         return cls(
             pixels if pixels is not None and pixels.ndim in (2, 3) else None,
-            _as_array(_unwrap(sample.get("gt_bboxes"))),
-            _as_array(_unwrap(sample.get("gt_labels"))),
+            _as_array(parts["gt_bboxes"]),
+            _as_array(parts["gt_labels"]),
             masks if hasattr(masks, "height") else None,
             metadata if isinstance(metadata, dict) else {},
             is_formatted,
@@ -84,13 +93,6 @@ class SampleView:
         return in_image + getattr(getattr(self.masks, "masks", None), "size", 0) // 8
 
 
-def _unwrap(value: Any) -> Any:
-    # A test pipeline gives a list, with an entry for each augmentation.
-    if isinstance(value, list) and value and not np.isscalar(value[0]):
-        value = value[0] if not isinstance(value[0], list) else None
-    return framework().unwrap(value)
-
-
 def _as_array(value: Any) -> np.ndarray | None:
     if isinstance(value, torch.Tensor):
         value = value.detach().numpy()
@@ -101,8 +103,8 @@ def describe_types(sample: Any) -> str:
     """The types of a sample's image and ground truth, without their sizes."""
     if not isinstance(sample, dict):
         return f"a {type(sample).__name__}, not a dict"
-    keys = (key for key in sample if key == "img" or "gt_" in key)
-    return ", ".join(f"{key}: {_describe_type(sample[key])}" for key in keys)
+    shown = (key for key in sample if key == "img" or "gt_" in key)
+    return ", ".join(f"{key}: {_describe_type(sample[key])}" for key in shown)
 
 
 def _describe_type(value: Any) -> str:
@@ -180,7 +182,7 @@ def check_samples_keep_the_rules(context: Context) -> Iterator[Finding]:
 
 
 def _users_source_behind(record: "TransformRecord", context: Context) -> Any:
-    transform, split = record.transform, record.key.split(".")[1]
+    transform, split = record.transform, str(keys().split_of(record.key))
     if is_user_code(transform) or not isinstance(transform, role_classes("annotation loader")):
         return None
     return next(filter(is_user_code, built_sources(getattr(context.datasets, split))), None)
@@ -260,7 +262,8 @@ def _wrong_label_type(view: SampleView, classes: int) -> str | None:
 
 @_rule("bad-sample/wrong-type", "error", "Convert them with .astype(np.float32).")
 def _double_precision(view: SampleView, classes: int) -> str | None:
-    parts = {"pixels": view.pixels, "boxes": view.boxes if view.corners.size else None}
+    pixels = view.pixels if generation() == 2 else None  # Otherwise the model converts them.
+    parts = {"pixels": pixels, "boxes": view.boxes if view.corners.size else None}
     doubles = (name for name, part in parts.items() if getattr(part, "dtype", "") == np.float64)
     return next((f"{name} of type float64" for name in doubles), None)
 
@@ -270,8 +273,9 @@ def _wrong_mask_size(view: SampleView, classes: int) -> str | None:
     if view.pixels is None or view.masks is None or not len(view.masks):
         return None
     (height, width), masks = view.pixels.shape[:2], view.masks
-    # Masks need not be padded with the image.
-    if (masks.height, masks.width) in ((height, width), view.unpadded_size):
+    # Masks need not be padded with the image, and those for evaluation are not resized with it.
+    on_disk = () if classes else tuple(view.metadata.get("ori_shape", ()))[:2]
+    if (masks.height, masks.width) in ((height, width), view.unpadded_size, on_disk):
         return None
     return f"masks of {masks.width}x{masks.height} for an image of {width}x{height}"
 
@@ -304,9 +308,9 @@ def _misplaced_mask(view: SampleView, classes: int) -> str | None:
 
 
 def _extent(one_mask: Any) -> np.ndarray:
-    if hasattr(one_mask, "get_bboxes"):
+    if hasattr(one_mask, "get_bboxes") and generation() == 2:
         return one_mask.get_bboxes()[0]
-    pixels = one_mask.to_ndarray()[0]  # Early releases lack that method.
+    pixels = one_mask.to_ndarray()[0]  # Earlier releases lack that method, and later ones differ.
     rows, columns = (np.flatnonzero(pixels.any(axis=axis)) for axis in (1, 0))
     return np.array([columns[0], rows[0], columns[-1] + 1, rows[-1] + 1] if len(rows) else [0] * 4)
 

@@ -7,8 +7,6 @@ import math
 import random
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from copy import deepcopy
 from dataclasses import dataclass, field
 from itertools import chain, cycle, islice
 from typing import Any, Literal, TypeVar
@@ -20,12 +18,12 @@ from odet.checks.context import Context
 from odet.checks.pipeline.hard_images import Box, HardImage, HardImages, choose_hard_images
 from odet.checks.pipeline.provenance import Provenance, explain_collation
 from odet.checks.pipeline.recording import Draw, Recorder, TransformRecord
-from odet.checks.pipeline.samples import SampleView, broken_rules, describe_types
+from odet.checks.pipeline.samples import SampleView, broken_rules, copy_of, describe_types
 from odet.config.budgets import budgets_of
-from odet.config.components import role_classes
 from odet.config.sections import Section
-from odet.config.settings import loader_settings
-from odet.data.built_datasets import Draws, image_file_at, locate
+from odet.config.settings import batch_size
+from odet.config.splits import outermost, pad_divisor
+from odet.data.built_datasets import Draws, image_file_at, label_names, locate
 from odet.diagnostics.bisection import Result, smallest_undoing
 from odet.diagnostics.findings import OdetError
 from odet.diagnostics.tracebacks import naming_the_image, place_of_crash
@@ -110,8 +108,8 @@ class PipelineRecord:
 def record_pipelines(root: Section, context: Context) -> PipelineRecord:
     datasets = context.datasets
     hard = from_main(lambda: search_hard_images(datasets.train, "training", context))
-    train = SplitRecord("train", root.sections("data.train"), datasets.train)
-    classes = len(framework().label_names(datasets.train))
+    train = SplitRecord("train", outermost(root, "train"), datasets.train)
+    classes = len(label_names(datasets.train))
     with context.running_experiment():
         _Sampler(train, "training", classes, context).run(hard.picks, share=1)
     among = "" if hard.is_complete else f", with the hardest of {len(hard.box_counts):,} images"
@@ -121,7 +119,7 @@ def record_pipelines(root: Section, context: Context) -> PipelineRecord:
     val = None
     if datasets.val is not None:
         val_hard = search_hard_images(datasets.val, "validation", context)
-        val = SplitRecord("val", root.sections("data.val"), datasets.val)
+        val = SplitRecord("val", outermost(root, "val"), datasets.val)
         extremes = [pick for pick in val_hard.picks if pick.is_extreme]
         with context.running_experiment():
             _Sampler(val, "validation", 0, context).run(extremes, share=_VALIDATION_SHARE)
@@ -174,7 +172,7 @@ class _Sampler:
             records = self._split.transforms = list(self._recorder.records.values())
             users = [record for record in records if is_user_code(record.transform)]
             self._draw_typical(picks, len(extremes), share * (1 if users else _STOCK_SHARE))
-            with at_largest_scale(transforms) as has_several_scales:
+            with framework().at_largest_scale(transforms) as has_several_scales:
                 what = f"the {self._name} pipeline at its largest scale"
                 for pick in within_time_limit(
                     extremes if has_several_scales else (), what, self._context
@@ -194,7 +192,7 @@ class _Sampler:
         """The few images of an attempt may all be alike, which hides what cannot be batched."""
         split = self._split
         chosen, split.of_each_shape = list(split.of_each_shape.values()), {}
-        size = loader_settings(self._context.config, split.name)["samples_per_gpu"]
+        size = batch_size(self._context.config, split.name)
         if (
             not chosen or self._context.runs_script
         ):  # A script may have its own way to make batches.
@@ -261,11 +259,13 @@ class _Sampler:
         if not split.of_each_shape:
             split.provenance = draw.provenance
         if len(split.of_each_shape) < _SHAPES_BATCHED:
-            keys = tuple(sample) if isinstance(sample, dict) else ()
-            form = keys, getattr(view.pixels, "shape", None), len(view.corners)
+            names = tuple(sample) if isinstance(sample, dict) else ()
+            form = names, getattr(view.pixels, "shape", None), len(view.corners)
             split.of_each_shape.setdefault(form, (draw, sample))
         if view.pixels is not None and view.pixels.ndim == 3 and view.is_formatted:
-            split.shapes.add(np.moveaxis(view.pixels, 2, 0).shape)
+            height, width, channels = view.pixels.shape
+            unit = pad_divisor(self._context.config)
+            split.shapes.add((channels, *(-(-side // unit) * unit for side in (height, width))))
         split.gave_empty_sample |= view.boxes is not None and view.boxes.size == 0
         for rule in broken_rules(view, self._recorder.classes):
             if rule in draw.violations:
@@ -303,7 +303,7 @@ class _Sampler:
         what, place = f"more calls of {record.name}", f"In {record.name}, at {record.key}."
         kinds = set()
         for number, (origin, sample) in within_time_limit(allowed, what, self._context):
-            given, result = deepcopy(sample), None
+            given, result = copy_of(sample), None
             if number < 2 * required:
                 steer_generators(number // len(record.inputs))
             else:
@@ -373,18 +373,3 @@ def steer_generators(seed: int) -> None:
     generator = torch.default_generator
     candidates = torch.rand(_STEERING_CANDIDATES, generator=generator.manual_seed(seed)).numpy()
     torch.rand(int(extreme(candidates[position:])), generator=generator.manual_seed(seed))
-
-
-@contextmanager
-def at_largest_scale(transforms: list[Any]) -> Iterator[bool]:
-    """Resize draws integers, which steering does not reach. Yields whether any has a choice."""
-    resizes: list[Any] = [one for one in transforms if isinstance(one, role_classes("resize"))]
-    settings = [(one, one.img_scale, one.ratio_range) for one in resizes if one.img_scale]
-    for resize, scales, ratios in settings:
-        resize.img_scale = [max(scales, key=np.prod)]
-        resize.ratio_range = ratios and (max(ratios),) * 2
-    try:
-        yield any(ratios or len(scales) > 1 for _, scales, ratios in settings)
-    finally:
-        for resize, scales, ratios in settings:
-            resize.img_scale, resize.ratio_range = scales, ratios

@@ -2,7 +2,6 @@
 
 import random
 from collections.abc import Callable, Iterator
-from copy import deepcopy
 from functools import partial
 from typing import Any, TypeVar
 
@@ -11,11 +10,13 @@ import torch
 
 from odet.checks.context import Context
 from odet.checks.pipeline.recording import TransformRecord
-from odet.checks.pipeline.samples import SampleView
+from odet.checks.pipeline.samples import SampleView, copy_of
 from odet.checks.pipeline.sampling import steer_generators, within_time_limit
+from odet.config.keys import keys
 from odet.diagnostics.findings import Finding
 from odet.diagnostics.registry import Code, register_check
 from odet.diagnostics.tracebacks import describe
+from odet.framework import framework
 
 T = TypeVar("T")
 Call = Callable[[Any], Any]
@@ -47,7 +48,7 @@ def experiment(
     refusals: list[str | None] = []
 
     def call(seed: int, sample: Any) -> Any:
-        given = deepcopy(sample)
+        given = copy_of(sample)
         steer_generators(seed)
         try:
             result = record.transform(given)
@@ -82,19 +83,20 @@ def _warning(code: str, record: TransformRecord, fault: str, remedy: str) -> Fin
 )
 def check_boxes_follow_the_image(context: Context) -> Iterator[Finding]:
     for record in context.pipelines.transforms:
-        if fault := next(experiment(context, record, "moves boxes", _misplaced_box), None):
+        observe = partial(_misplaced_box, is_test=keys().split_of(record.key) != "train")
+        if fault := next(experiment(context, record, "moves boxes", observe), None):
             remedy = "Move the boxes with the image. In a test pipeline, update scale_factor."
             yield _warning("bad-sample/misplaced-boxes", record, fault, remedy)
 
 
-def _misplaced_box(call: Call, sample: Any) -> str | None:
+def _misplaced_box(call: Call, sample: Any, *, is_test: bool) -> str | None:
     """Give it a black image with one bright rectangle, and see where that and its box end up."""
     if (generated := _with_one_rectangle(sample)) is None:
         return None
     before, after = SampleView.of(generated), SampleView.of(call(generated))
     if after.pixels is None:
         return None
-    found, box = _find_rectangle(after.pixels), _expected_box(before, after)
+    found, box = _find_rectangle(after.pixels), _expected_box(before, after, is_test=is_test)
     if found is None or box is None:
         return None
     # A crop may cut the rectangle, and leave its box to be clipped later.
@@ -117,8 +119,7 @@ def _with_one_rectangle(sample: Any) -> Any | None:
     sample = sample | {"img": np.zeros_like(view.pixels)}
     sample["img"][top:bottom, left:right] = 200
     if view.boxes is not None:
-        sample["gt_bboxes"] = box[None]
-        sample |= {key: sample[key][:1] for key in ("gt_labels", "gt_masks") if key in sample}
+        framework().keep_objects(sample, np.arange(1), box[None])
     return sample
 
 
@@ -126,15 +127,16 @@ def _rectangle_in(pixels: np.ndarray) -> np.ndarray:
     return (_RECTANGLE * np.tile(pixels.shape[1::-1], 2)).round().astype(np.float32)
 
 
-def _expected_box(before: SampleView, after: SampleView) -> np.ndarray | None:
+def _expected_box(before: SampleView, after: SampleView, *, is_test: bool) -> np.ndarray | None:
     if before.boxes is not None:
         return after.corners[0] if len(after.corners) == 1 else None
-    # A test pipeline has no boxes. Detections are mapped back by `flip` and `scale_factor` alone.
-    is_test = "ann_info" not in before.metadata
+    # A test pipeline has no boxes. Detections are mapped back by the metadata alone.
     if not is_test or after.metadata.get("flip") or before.pixels is None:
         return None
     old, new = (np.resize(view.metadata.get("scale_factor", 1.0), 4) for view in (before, after))
-    return _rectangle_in(before.pixels) * new / old
+    # MMYOLO's convention for a letterbox: top, bottom, left and right.
+    top, _, left, _ = np.resize(after.metadata.get("pad_param", 0), 4)
+    return _rectangle_in(before.pixels) * new / old + (left, top) * 2
 
 
 def _find_rectangle(pixels: np.ndarray) -> np.ndarray | None:
@@ -276,8 +278,8 @@ def check_arrays_are_not_shared(context: Context) -> Iterator[Finding]:
             yield _warning("bad-sample/shared-arrays", record, fault, "Work on copies of them.")
         seeds = 1 if record.overwritten else 0
         for kept in experiment(context, record, "keeps arrays", _keys_of_kept_arrays, seeds):
-            if keys := " and ".join(sorted(kept & record.overwritten)):
-                fault = f"returns the {keys} that it keeps, and later transforms write into it"
+            if names := " and ".join(sorted(kept & record.overwritten)):
+                fault = f"returns the {names} that it keeps, and later transforms write into it"
                 remedy = "Return a copy, or the changes add up with each epoch."
                 yield _warning("bad-sample/shared-arrays", record, fault, remedy)
 
@@ -286,5 +288,5 @@ def _keys_of_kept_arrays(call: Call, sample: Any) -> set[str] | None:
     one, other = call(sample), call(sample)
     if not (isinstance(one, dict) and isinstance(other, dict)):
         return None
-    keys = (key for key in one if type(one[key]) is type(other.get(key)) is np.ndarray)
-    return {key for key in keys if np.may_share_memory(one[key], other[key])}
+    arrays = (key for key in one if type(one[key]) is type(other.get(key)) is np.ndarray)
+    return {key for key in arrays if np.may_share_memory(one[key], other[key])}

@@ -9,6 +9,7 @@ import torch
 
 from odet.checks.context import Context
 from odet.checks.records import Monitor
+from odet.config.keys import keys
 from odet.diagnostics.findings import Finding, some_of
 from odet.diagnostics.registry import Code, register_check
 from odet.diagnostics.user_code import is_user_code, place_of
@@ -138,7 +139,7 @@ def check_hook_effects(context: Context) -> Iterator[Finding]:
     if lost and _MODEL_MODE not in effects.times_set:
         assignment, step = next(iter(lost.values()))
         by_model = "model.train(), as frozen_stages and norm_eval say,"
-        cause = "lr_config's hook" if _LEARNING_RATE in lost else by_model
+        cause = f"{keys().schedule}'s hook" if _LEARNING_RATE in lost else by_model
         fault = f"sets {some_of(lost, 2)}, but {cause} has undone that by step {step + 1:,}"
         remedy = "Set it again before each epoch or step, after that has run."
         yield _of_hook("hook-effect/undone", assignment.hook, fault, remedy)

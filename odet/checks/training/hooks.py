@@ -7,10 +7,13 @@ from typing import Any
 from odet.checks.context import Context
 from odet.checks.records import Monitor
 from odet.config.components import role_class
+from odet.config.keys import keys
 from odet.diagnostics.findings import Finding, did_you_mean, near_names, some_of
 from odet.diagnostics.registry import Code, register_check
 from odet.diagnostics.user_code import is_user_code, names_used_by, place_of, user_classes
+from odet.project.generation import generation
 
+_AROUND_THE_RUN = ("_run", "_checkpoint", "_test", "_test_epoch", "_test_iter")
 _GENERAL_STAGES = ("before_epoch", "after_epoch", "before_iter", "after_iter")
 _WORDS_OF_UPPER_LIMITS = {"max", "end", "stop", "until", "last"}
 
@@ -34,7 +37,10 @@ def check_hooks_are_called(context: Context) -> Iterator[Finding]:
     training, base = context.training, role_class("hook")
     if not training.has_finished:
         return
-    stages, seen = (*base.stages, *_GENERAL_STAGES), training.hook_stages_seen
+    stages, seen = (
+        (*base.stages, *(one for one in _GENERAL_STAGES if hasattr(base, one))),
+        training.hook_stages_seen,
+    )
     # A general stage is called for both training and validation.
     reached = seen | {stage.replace("_train", "").replace("_val", "") for stage in seen}
     for hook in filter(is_user_code, context.runner.hooks):
@@ -50,7 +56,9 @@ def check_hooks_are_called(context: Context) -> Iterator[Finding]:
                 message = f"{name}.{method} is not a stage of a hook, so nothing calls it."
                 remedy = did_you_mean(method, stages, "Rename it.")
                 yield Finding("idle-hook/unknown-stage", "warning", place_of(hook), message, remedy)
-        acting = [stage for stage in stages if stage in methods and not stage.endswith("_run")]
+        acting = [
+            stage for stage in stages if stage in methods and not stage.endswith(_AROUND_THE_RUN)
+        ]
         if acting and reached.isdisjoint(acting):
             yield Finding(
                 "idle-hook/stage-not-reached",
@@ -58,7 +66,9 @@ def check_hooks_are_called(context: Context) -> Iterator[Finding]:
                 place_of(hook),
                 f"This run never calls {name}.{acting[0]}.",
                 "The val stages need a val phase in `workflow`, and do not run for `evaluation`. "
-                "An iteration-based run has no epochs.",
+                "An iteration-based run has no epochs."
+                if generation() == 2
+                else "The val stages need a val_cfg, and an evaluation within the run.",
             )
 
 
@@ -74,8 +84,7 @@ def check_hooks_are_called(context: Context) -> Iterator[Finding]:
 )
 def check_hook_times(context: Context) -> Iterator[Finding]:
     runner = context.runner
-    epochs = runner.max_epochs
-    steps = epochs * len(runner.train_loader) if epochs else runner.max_iters
+    epochs, steps = runner.max_epochs if runner.by_epoch else None, runner.total_steps
     for hook in filter(is_user_code, runner.hooks):
         for name in sorted(names_used_by(hook) & vars(hook).keys()):
             words, value = set(name.lower().split("_")), vars(hook)[name]
@@ -119,7 +128,9 @@ class _RecordingOutput(OrderedDict[str, Any]):
 class LogLookups(Monitor):
     def __init__(self, runner: Any) -> None:
         super().__init__(runner)
-        self.output = runner.log_buffer.output = _RecordingOutput()
+        self.output = _RecordingOutput()
+        if hasattr(runner, "log_buffer"):  # MMEngine hands the metrics to its hooks.
+            runner.log_buffer.output = self.output
 
     def before_user_hook(self, hook: Any) -> None:
         self.output.asking_hook = hook
@@ -171,7 +182,7 @@ def check_workers_see_changes(context: Context) -> Iterator[Finding]:
         yield Finding(
             "stale-workers",
             "warning",
-            "data.persistent_workers" if context.runner.by_epoch else "data.workers_per_gpu",
+            keys().persistent_workers if context.runner.by_epoch else keys().workers,
             f"A hook changes {some_of(changed)}, but the loader's workers keep their copies.",
             "Change it as an epoch starts, with persistent_workers off. Or use no workers.",
         )
@@ -193,7 +204,7 @@ def check_a_checkpoint_is_left(context: Context) -> Iterator[Finding]:
         yield Finding(
             "no-checkpoints/all-deleted",
             "warning",
-            "checkpoint_config",
+            keys().checkpoint,
             "Each checkpoint is deleted again, so the run would end with none.",
             "Make sure that the hook that deletes old ones spares the newest.",
         )

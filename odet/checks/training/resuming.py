@@ -9,6 +9,7 @@ from torch import nn
 
 from odet.checks.context import Context
 from odet.checks.records import StatePart, StateSummary
+from odet.config.keys import keys
 from odet.diagnostics.findings import Finding, Severity, some_of
 from odet.diagnostics.registry import Code, register_check
 from odet.diagnostics.user_code import is_user_code, names_used_by, place_of
@@ -23,9 +24,9 @@ _HOOK_REMEDY = "Give the hook state_dict() and load_state_dict(state) methods."
 def summarise_state(runner: Any) -> StateSummary:
     """A few numbers for each part of a run's state, which are enough to compare two runs."""
     optimizers = {name: one.state_dict()["state"] for name, one in runner.optimizers.items()}
-    best = runner.meta.get("hook_msgs", {}).get("best_score")
+    best = runner.best.get("best_score")
     summary = {
-        "weights": StatePart(_summaries(runner.model.module.state_dict())),
+        "weights": StatePart(_summaries(_distinct_weights(runner.detector))),
         "optimizer": StatePart({"its state": _summary(optimizers)}),
         "best metric": StatePart({"best_score": best}),
     }
@@ -36,6 +37,13 @@ def summarise_state(runner: Any) -> StateSummary:
             values, place_of(owner), isinstance(owner, nn.Module)
         )
     return summary
+
+
+def _distinct_weights(model: nn.Module) -> dict[str, Any]:
+    """Each under one name. A model may give a layer a second name only when it is first called."""
+    weights = model.state_dict(keep_vars=True)
+    first = {id(tensor): name for name, tensor in reversed(weights.items())}
+    return {name: tensor for name, tensor in weights.items() if first[id(tensor)] == name}
 
 
 def _summaries(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -120,7 +128,7 @@ def check_resumed_state(context: Context) -> Iterator[Finding]:
             remedy = _MODULE_REMEDY if saved.is_module else _HOOK_REMEDY
             severity = "warning" if any(map(_IMPORTANT.search, (owner, *lost))) else "note"
         elif owner == "optimizer":
-            code, where = "resume-differs/optimizer", "checkpoint_config"
+            code, where = "resume-differs/optimizer", keys().checkpoint
             remedy = "Leave save_optimizer on."
             severity = "warning" if _will_resume(context) else "note"
         message = f"A resumed run loses this part of the {owner}: {some_of(lost)}."
@@ -147,5 +155,7 @@ def check_resumed_learning_rate(context: Context) -> Iterator[Finding]:
                 f"but {rate:.3g} in a resumed run."
             )
             remedy = f"Compute it from runner.iter or runner.epoch alone. Or: {_HOOK_REMEDY}"
-            yield Finding("resume-differs/learning-rate", "warning", "lr_config", message, remedy)
+            yield Finding(
+                "resume-differs/learning-rate", "warning", keys().schedule, message, remedy
+            )
             return

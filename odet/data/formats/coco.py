@@ -368,11 +368,14 @@ def _number_from_one(records: Sequence[Record]) -> None:
 def match_categories(document: Record, wanted: Iterable[Any]) -> bool:
     """Leave one category for each wanted name, spelt that way. Returns whether any changed."""
     spellings = [(normalise_name(name), name) for name in wanted]
-    changed = False
+    changed, times_wanted = False, Counter(key for key, _ in spellings)
+    by_name: dict[str, list[Record]] = {}
+    for category in document.get("categories", ()):
+        by_name.setdefault(normalise_name(category["name"]), []).append(category)
     for key, name in spellings:
-        same_name = [c for c in document.get("categories", ()) if normalise_name(c["name"]) == key]
+        same_name = by_name.get(key, [])
         # A name that is wanted twice stands for two classes.
-        if len(same_name) > 1 and sum(other == key for other, _ in spellings) == 1:
+        if len(same_name) > 1 and times_wanted[key] == 1:
             same_name, changed = [_merge(document, same_name)], True
         if len(same_name) == 1 and same_name[0]["name"] != name:
             same_name[0]["name"], changed = name, True

@@ -10,8 +10,8 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from odet.backends.mmdet2.state import all_groups, group_sizes, is_plain
 from odet.diagnostics.user_code import is_user_code
+from odet.engine.state import all_groups, group_sizes, is_plain
 from odet.rehearsal.fast_forward.plan import StepPlan
 
 Work = Literal["step", "val step", "evaluation", "save", "best save"]
@@ -21,7 +21,9 @@ _MOST_KINDS_OF_CHANGE = 12
 _LONGEST_CONTAINER = 200
 _MOST_CONTAINERS = 20_000
 _TORCH_TABLES = {name for name in vars(nn.Module()) if "hook" in name} - {"_forward_pre_hooks"}
-_SKIPPED_NAMES = frozenset(("coco", "data_infos", *_TORCH_TABLES))
+_SKIPPED_NAMES = frozenset(
+    ("coco", "_coco_api", "data_infos", "data_list", "cat_img_map", "results_cache", *_TORCH_TABLES)
+)
 _OPAQUE_TYPES = (type, ModuleType, FunctionType, MethodType, torch.Tensor)
 _STEPS_TO_RECOGNISE_A_COUNTER = 2
 
@@ -77,13 +79,13 @@ class WorkSelector:
         runner = self._runner
         optimizers = runner.optimizers.values()
         roots = {
-            "model": runner.model.module,
+            "model": runner.detector,
             "data": runner.train_loader.dataset,
             "optimizer": (*map(id, optimizers), *group_sizes(all_groups(optimizers))),
             "hooks": tuple(map(id, runner.hooks)),
         }
         if hook := runner.evaluation_hook:
-            roots |= {"validation": hook.dataloader.dataset, "evaluation": hook.eval_kwargs}
+            roots |= {"validation": hook.dataloader.dataset, "evaluation": hook.watched()}
         return roots
 
 

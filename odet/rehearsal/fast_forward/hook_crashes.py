@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from odet.backends.mmdet2.hooks import EngineHook
 from odet.checks.records import ResumeRecord
 from odet.diagnostics.tracebacks import log_traceback
+from odet.engine.hooks import EngineHook
 from odet.rehearsal.collector import CrashKey, FindingCollector, crash_key
 from odet.rehearsal.fast_forward.runner import (
     Crash,

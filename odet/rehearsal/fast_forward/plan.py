@@ -14,6 +14,7 @@ from typing import Any, Self
 
 from odet.config.budgets import budgets_of
 from odet.config.extras import extras_of
+from odet.config.keys import keys
 from odet.config.sections import Section
 from odet.config.settings import runner_settings
 from odet.diagnostics.user_code import has_user_code, is_user_code, user_classes
@@ -105,14 +106,14 @@ class StepPlan:
 
 def plan_for(runner: Any, root: Section, schedule: Schedule) -> StepPlan:
     if runner.world_size > 1:
-        plan = plan_for_ranks(schedule, root.get("log_config", {}).get("interval", 1))
+        plan = plan_for_ranks(schedule, root.child(keys().log).get("interval", 1))
     else:
         budgets = budgets_of(root)
-        hooks = [*runner.hooks, *filter(is_user_code, [runner])]
+        hooks = [*runner.hooks, *filter(is_user_code, runner.own_loops)]
         plan = plan_whole_run(
             schedule,
             budgets.steps,
-            hook_numbers=numbers_in(hooks),
+            hook_numbers=numbers_in([*hooks, *runner.schedules]),
             model_numbers=numbers_in(filter(is_user_code, runner.model.modules())),
             # The framework's hooks do nothing at a step that their settings do not name.
             fills_budget=any(map(is_user_code, hooks)),

@@ -4,20 +4,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from pycocotools import mask as mask_codec
-
-from odet.backends.mmdet2.hooks import EngineHook, EvaluationResult
-from odet.backends.mmdet2.state import all_groups
 from odet.checks.records import StateSummary
 from odet.checks.training.resuming import summarise_state
-from odet.data.built_datasets import built_sources
 from odet.distributed.ranks import from_main
+from odet.engine.hooks import EngineHook, EvaluationResult
+from odet.engine.state import all_groups
 from odet.rehearsal.collector import FindingCollector
 from odet.rehearsal.fast_forward.plan import Schedule
-
-_SIDE = 8
-_WEAK_BOX = np.array([[0, 0, _SIDE, _SIDE, 1e-3]], dtype=np.float32)
 
 
 class ScheduleRecorder(EngineHook):
@@ -57,7 +50,6 @@ class ScheduleRecorder(EngineHook):
         self._collector.enter("evaluate")
 
     def before_metrics(self, runner: Any, dataset: Any, results: list[Any]) -> None:
-        _add_weak_detections(dataset, results)
         self.first_result = results[0]
 
     def after_evaluation(self, runner: Any, scores: EvaluationResult) -> None:
@@ -100,31 +92,3 @@ class StateRecorder(EngineHook):
 
     def after_resume(self, runner: Any) -> None:
         self.state = self.state or summarise_state(runner)
-
-
-def _add_weak_detections(dataset: Any, results: list[Any]) -> None:
-    """Give the first result of each source a detection of every class that it lacks.
-
-    With no detections, the framework skips evaluation, which would hide every fault in it.
-    """
-    first = 0
-    for source in built_sources(dataset):
-        if first < len(results) and getattr(source, "data_infos", None):
-            _fill_empty_classes(results[first], source.data_infos[0])
-        first += len(source)
-
-
-def _fill_empty_classes(result: Any, image: dict[str, Any]) -> None:
-    boxes, masks = result if isinstance(result, tuple) else (result, None)
-    masks, mask_scores = masks if isinstance(masks, tuple) else (masks, None)
-    if not isinstance(boxes, list):
-        return  # Proposals and panoptic maps are never empty.
-    for label, found in enumerate(boxes):
-        if len(found) > 0:
-            continue
-        boxes[label] = _WEAK_BOX.copy()
-        if masks is not None:
-            square = [0, 0, _SIDE, 0, _SIDE, _SIDE, 0, _SIDE]
-            masks[label] = mask_codec.frPyObjects([square], image["height"], image["width"])
-        if mask_scores is not None:
-            mask_scores[label] = _WEAK_BOX[:, 4]

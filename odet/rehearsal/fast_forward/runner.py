@@ -9,27 +9,28 @@ from contextlib import contextmanager, nullcontext, suppress
 from copy import copy, deepcopy
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch.nn.utils import clip_grad_norm_
 
-from odet.backends.mmdet2.evaluation import EvaluationHook
-from odet.backends.mmdet2.hooks import EngineHook, Hook, OptimizerHook
-from odet.backends.mmdet2.loader import Loader
-from odet.backends.mmdet2.model import OnDevice
-from odet.backends.mmdet2.runner import Runner
-from odet.backends.mmdet2.state import all_groups, group_sizes, stateful_hooks
 from odet.checks.records import Monitors
 from odet.config.components import role_classes
 from odet.diagnostics.tracebacks import as_fault
 from odet.diagnostics.user_code import is_user_code
 from odet.distributed.signals import is_stop
+from odet.engine.evaluation import Evaluation
+from odet.engine.hooks import EngineHook
+from odet.engine.loader import Loader
+from odet.engine.runner import Runner
+from odet.engine.state import all_groups, group_sizes, stateful_hooks
 from odet.rehearsal.fast_forward.changes import StepCounters, Work, WorkSelector
 from odet.rehearsal.fast_forward.plan import StepPlan
 from odet.storage.checkpoints import Checkpoint, portable
 
 _GRADIENT_NORM = 1.0
+Hook: TypeAlias = Any
+"""One of the framework's, of the user's, or an `EngineHook`."""
 
 
 class _EndOfPlan(BaseException):
@@ -95,30 +96,13 @@ def time_limit_text(plan: StepPlan) -> str:
     )
 
 
-class FastForwardModel(OnDevice):
-    """Lets the runner decide whether a step is computed. A user's loop calls the model itself."""
-
-    runner: "weakref.ref[FastForwardRunner]"  # Weak, so that a copy of the model copies no runner.
-
-    def train_step(self, *args: Any, **kwargs: Any) -> Any:
-        compute, runner = super().train_step, self.runner()
-        assert runner is not None
-        return runner.compute_or_repeat_train_step(lambda: compute(*args, **kwargs))
-
-    def val_step(self, *args: Any, **kwargs: Any) -> Any:
-        compute, runner = super().val_step, self.runner()
-        assert runner is not None
-        return runner.compute_or_repeat_val_step(lambda: compute(*args, **kwargs))
-
-
 class FastForwardRunner(Runner):
     """Overrides each of `Runner`'s costly methods. A hook that crashes does not end its run."""
 
-    model_wrapper = FastForwardModel
     hooks_called_at_every_step: Sequence[Hook] = ()
     """These are also called for the steps that the clock jumps over."""
     has_changed_datasets = False
-    _hooks: list[Hook]
+    _is_following = False
 
     def follow(
         self,
@@ -131,19 +115,21 @@ class FastForwardRunner(Runner):
         earlier: FinishedPass | None = None,
     ) -> FinishedPass:
         """Run along the plan. Work that an `earlier` pass did is real only where the plan says."""
-        has_user_hooks = any(map(is_user_code, (self, *self.hooks)))
+        has_user_hooks = any(map(is_user_code, (*self.own_loops, *self.hooks)))
         self._pass = FinishedPass(
             plan, earlier.results if earlier else LastResults(), has_user_hooks
         )
-        self._on_crash, self._monitors = on_crash, monitors
+        self._on_crash, self._monitors, self._is_following = on_crash, monitors, True
         self._selector = WorkSelector(self, plan, earlier.work_done if earlier else set())
-        self._counters = StepCounters(self.model.module)
+        self._counters = StepCounters(self.detector)
         self._steps_ahead: deque[int] = deque()
         self._planned_step, self._dry_since = 0, time.monotonic()
         self._has_skipped_work = False
         self._data_changes_seen: set[str] = set()
         self._val_batches: list[Any] = []
-        self.model.runner = weakref.ref(self)
+        self.wrapped_model.runner = weakref.ref(self)
+        if self.evaluation_hook is not None:
+            self.evaluation_hook.adds_weak_detections = True
         for hook in recorders:
             self.register_hook(hook, "LOWEST")
         for optimizer in self.optimizers.values():
@@ -173,7 +159,7 @@ class FastForwardRunner(Runner):
             self._pass.work_done = self._selector.work_done
 
     def _parameter_structure(self) -> tuple[object, ...]:
-        shapes = {name: parameter.shape for name, parameter in self.model.named_parameters()}
+        shapes = {name: parameter.shape for name, parameter in self.detector.named_parameters()}
         return group_sizes(all_groups(self.optimizers.values())), shapes
 
     # Moving the clock.
@@ -194,7 +180,7 @@ class FastForwardRunner(Runner):
             raise _EndOfPlan
         self._planned_step = self._steps_ahead[0]
         if (epoch := self._epoch_of(self._planned_step)) != self.epoch:
-            self._epoch, self._iter = epoch, self._planned_step
+            self.set_clock(epoch, self._planned_step)
 
     def _planned_steps(self) -> Iterator[int]:
         """Those of this epoch, or of a whole iteration-based run."""
@@ -220,12 +206,12 @@ class FastForwardRunner(Runner):
             for stage in ("before_train_iter", "after_train_iter"):
                 for hook in self.hooks_called_at_every_step:
                     try:
-                        getattr(hook, stage)(self)
+                        self.invoke_hook(hook, stage)
                     except Exception as error:
                         self._report_crash(error, hook, stage, step)
 
     def _set_clock(self, step: int) -> None:
-        self._iter = step
+        self.set_clock(self.epoch, step)
         if self.by_epoch:
             self._inner_iter = step % self._pass.plan.schedule.steps_per_epoch
 
@@ -240,29 +226,33 @@ class FastForwardRunner(Runner):
 
     # Calling hooks.
 
-    def call_hook(self, stage: str) -> None:
-        super().call_hook(stage)
+    def finish_stage(self, stage: str) -> None:
         if self._monitors is not None and stage in ("before_train_iter", "after_train_iter"):
             self._monitors.notify("before_step" if stage == "before_train_iter" else "after_step")
 
-    def call_one_hook(self, hook: Hook, stage: str) -> None:
+    def call_one_hook(self, hook: Hook, stage: str, **details: Any) -> None:
+        if not self._is_following:  # MMEngine calls hooks as it loads the initial weights.
+            super().call_one_hook(hook, stage, **details)
+            return
         self._pass.hook_stages_seen.add(stage)
         is_users = is_user_code(hook)
         # At a dry step these have nothing to do. So the last real gradients stay for other hooks.
-        updates_weights = isinstance(hook, (OptimizerHook, *role_classes("ema hook")))
+        updates_weights = isinstance(
+            hook, role_classes("optimizer hook") + role_classes("ema hook")
+        )
         if self.is_dry_step and stage == "after_train_iter" and updates_weights and not is_users:
             return
         monitors = self._monitors if is_users else None
         try:
             with monitors.around_user_hook(hook) if monitors else nullcontext():
-                super().call_one_hook(hook, stage)
+                super().call_one_hook(hook, stage, **details)
         except SystemExit as error:
             if not is_stop(error):  # Some hooks end a run early with a plain `sys.exit()`.
                 self._report_crash(as_fault(error), hook, stage)
             raise _EndOfPlan from None
         except Exception as error:
             self._report_crash(error, hook, stage)
-            if stage == "before_run" and not isinstance(hook, EngineHook):
+            if stage in ("before_run", "before_train") and not isinstance(hook, EngineHook):
                 # It has not set itself up, so each later call would fail for the same cause.
                 self._hooks = [other for other in self._hooks if other is not hook]
 
@@ -273,7 +263,8 @@ class FastForwardRunner(Runner):
         has_jumped = bool(visited) and visited[-1] - visited[0] >= len(visited)
         # These hooks do nothing but the work that is either real or left out.
         does_only_work = (
-            isinstance(hook, EngineHook | OptimizerHook) or hook is self.checkpoint_hook
+            isinstance(hook, (EngineHook, *role_classes("optimizer hook")))
+            or hook is self.checkpoint_hook
         )
         is_certain = (
             hook is None
@@ -323,7 +314,7 @@ class FastForwardRunner(Runner):
             self._pass.unseen_by_workers |= changes - self._data_changes_seen
         self._data_changes_seen |= changes
 
-    def compute_or_repeat_train_step(self, compute: Callable[[], Any]) -> Any:
+    def compute_train_step(self, compute: Callable[[], Any]) -> Any:
         outputs = self._pass.results.outputs
         self.is_dry_step = not self._is_real("step")
         if not self.is_dry_step:
@@ -342,7 +333,7 @@ class FastForwardRunner(Runner):
         self._has_skipped_work = True
         return _without_graph(outputs["step"])
 
-    def compute_or_repeat_val_step(self, compute: Callable[[], Any]) -> Any:
+    def compute_val_step(self, compute: Callable[[], Any]) -> Any:
         outputs = self._pass.results.outputs
         if self._is_real("val step"):
             try:
@@ -360,12 +351,13 @@ class FastForwardRunner(Runner):
             parameters = [p for group in optimizer.param_groups for p in group["params"]]
             clip_grad_norm_(parameters, _GRADIENT_NORM)
 
-    def compute_metrics(self, evaluation: EvaluationHook) -> dict[str, Any]:
+    def compute_metrics(self, evaluation: Evaluation) -> dict[str, Any]:
         if self._is_real("evaluation"):
             with self._real_work("evaluation"):
                 self._pass.results.metrics = super().compute_metrics(evaluation)
         else:
             self._has_skipped_work = True
+            evaluation.repeat(self, copy(self._pass.results.metrics))
         return copy(self._pass.results.metrics)
 
     def write_checkpoint(self, path: Path, meta: dict[str, Any], with_optimizer: bool) -> None:

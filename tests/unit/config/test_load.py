@@ -4,7 +4,9 @@ from pathlib import Path
 import pytest
 from config_helpers import FASTER_RCNN, VOC, loaded_variant
 from helpers import variant
-from mmcv import Config
+from hypothesis import given
+from hypothesis import strategies as st
+from mmcv import Config, DictAction
 
 from odet import OdetError, load_config
 from odet.config.load import parse_assignments
@@ -15,6 +17,28 @@ def test_the_zoo_prefix_works_as_a_name_as_a_base_and_in_mmcv():
     assert (
         load_config("tiny.py").model.type == Config.fromfile("tiny.py").model.type == "FasterRCNN"
     )
+
+
+WORDS = st.sampled_from(["1", "-2.5", "1e-4", "True", "false", "None", "bbox", "a/b.json", "'x y'"])
+VALUES = st.recursive(
+    WORDS,
+    lambda inner: st.builds(
+        lambda form, items: form.format(", ".join(items)),
+        st.sampled_from(["[{}]", "({})"]),
+        st.lists(inner, max_size=3),
+    ),
+)
+
+
+@given(st.lists(VALUES, min_size=1, max_size=3).map(",".join))
+def test_overrides_are_parsed_as_mmcv_parses_them(text):
+    try:
+        expected = DictAction._parse_iterable(text)
+    except AssertionError:  # It takes `[1],[2]` for one list.
+        with pytest.raises(OdetError, match="brackets"):
+            parse_assignments([f"key={text}"])
+    else:
+        assert parse_assignments([f"key={text}"]) == {"key": expected}
 
 
 def test_overrides_reach_into_lists_tuples_and_none():

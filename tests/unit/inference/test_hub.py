@@ -10,8 +10,8 @@ import torch
 from huggingface_hub import constants
 
 import odet
-from odet.backends.hub_detr import HubDetr, is_converted
-from odet.backends.mmdet2.initial_weights import read_initial_weights
+from odet.backends.mmdet2.interface import read_initial_weights
+from odet.engine.hub_detr import HubDetr
 from odet.storage.downloads import HubName
 
 SETTINGS = {
@@ -111,5 +111,5 @@ def test_a_run_starts_from_the_converted_weights_with_all_their_classes(reposito
     weights = {f"class_labels_classifier.{kind}": torch.arange(3) for kind in ("weight", "bias")}
     safetensors.torch.save_file(weights, repository / "model.safetensors")
     saved = read_initial_weights("hf://lab/any-name")
-    assert (saved.classes, is_converted(saved)) == (("cat", "dog"), True)
+    assert (saved.classes, saved.is_converted) == (("cat", "dog"), True)
     assert saved.weights["bbox_head.fc_cls.bias"].tolist() == [0, 1, 2]

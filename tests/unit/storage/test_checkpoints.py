@@ -12,7 +12,6 @@ from huggingface_hub import constants
 from mmcv.runner import load_checkpoint
 
 from odet import OdetError
-from odet.backends.mmdet2.patches.checkpoints import NotDownloadedError, loading_policy
 from odet.storage.checkpoints import (
     Checkpoint,
     Progress,
@@ -20,6 +19,7 @@ from odet.storage.checkpoints import (
     portable,
     write_checkpoint,
 )
+from odet.storage.loading import NotDownloadedError, loading_policy
 from odet.virtual_gpu import virtual_gpu
 
 

@@ -66,7 +66,8 @@ def test_odets_own_checkout_is_packed_with_one_odet(project):
     shutil.copytree(REPOSITORY / "odet", "odet")
     names = pack(project, (), []).sizes
     assert project_files(names) == CODE
-    assert {"_odet/odet/reporting/templates/base.css", "_odet/odet_mmcv/LICENSE"} <= names.keys()
+    assert "_odet/odet/reporting/templates/base.css" in names
+    assert "_odet/odet_frameworks/mmcv-1/LICENSE" in names
 
 
 def test_a_name_that_the_archive_needs_is_refused(project):

@@ -1,23 +1,25 @@
-"""Express an MMDetection 2 detector as an ONNX graph, and its test pipeline as plain values."""
+"""What an export needs of MMDetection 2.
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+The modules are imported on use, since they need a recent torch and parts that a fork may lack.
+"""
 
-from odet.diagnostics.findings import OdetError
-from odet.diagnostics.tracebacks import describe
+from typing import TYPE_CHECKING, Any
+
+from odet.config.sections import Section
+from odet.engine.inference import inference_source
+from odet.engine.onnx.preprocessing import Preprocessing
+
+if TYPE_CHECKING:
+    from odet.engine.onnx.graph import Decoder
 
 
-def not_exportable(reason: str, where: str = "model") -> OdetError:
-    message = f"The model cannot be exported to ONNX: {reason}."
-    remedy = "Export only its weights, with the format `weights`."
-    return OdetError(message, code="not-exportable", where=where, remedy=remedy)
+def describe_preprocessing(root: Section, detector: Any) -> Preprocessing:
+    from odet.backends.mmdet2.onnx.preprocessing import preprocessing_of
+
+    return preprocessing_of(inference_source(root))
 
 
-@contextmanager
-def failures_as_not_exportable(reason: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        # The exporter's own error names only the step that failed.
-        first_line = describe(error.__cause__ or error).partition("\n")[0][:300]
-        raise not_exportable(f"{reason} ({first_line})") from error
+def onnx_decoder(root: Section, detector: Any) -> "Decoder":
+    from odet.backends.mmdet2.onnx.decoders import decoder_for
+
+    return decoder_for(detector)

@@ -1,17 +1,4 @@
-"""What odet changes in MMCV and MMDetection. docs/compatibility.md lists every patch.
+"""What odet changes in MMCV 1 and MMDetection 2. docs/compatibility.md lists every patch.
 
-`odet.setup()` calls each module's `install`. Only `norms` has none: the CPU flag applies it.
+`odet.setup()` calls each module's `install`.
 """
-
-from types import ModuleType
-from typing import Any
-
-
-class PatchedModule:
-    """A module with some names replaced. Only the code that is given it sees the change."""
-
-    def __init__(self, module: ModuleType, **replacements: Any) -> None:
-        vars(self).update(replacements, _module=module)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._module, name)

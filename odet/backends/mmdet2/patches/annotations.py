@@ -8,26 +8,25 @@ import numpy as np
 from mmdet.datasets import CocoDataset
 from pycocotools import coco as pycocotools
 
-from odet.backends.mmdet2.available import class_or_empty, find, is_stock, replace_stock
+from odet.backends.common.available import class_or_empty, find, is_stock, replace_stock
+from odet.backends.common.coco import build_index, reading_mended
 from odet.data.annotations import ImageRecord, Instance
-from odet.data.formats.coco import load_mended, match_categories
+from odet.data.formats.coco import match_categories
 from odet.data.formats.voc import VocFolders, read_voc_file
 from odet.data.images import measure
 from odet.data.names import FileFinder, normalise_name
-from odet.data.parsing import garbage_collection_paused
 from odet.data.problems import FaultTally
 from odet.diagnostics.findings import OdetError
 
 COCO: Any = find("datasets.coco.COCO") or pycocotools.COCO
 XMLDataset: Any = class_or_empty("datasets.XMLDataset")
 
-_stock_coco_init = COCO.__init__
 _stock_load_coco = CocoDataset.load_annotations
 
 
 def install() -> None:
     # In place, not as registered subclasses: users derive from the stock classes.
-    replace_stock(COCO, __init__=_init_coco)
+    replace_stock(COCO, __init__=reading_mended(COCO.__init__))
     replace_stock(CocoDataset, load_annotations=_load_coco)
     readers = {
         "load_annotations": _load_voc,
@@ -39,19 +38,6 @@ def install() -> None:
         # Early releases have no settings for these folders.
         XMLDataset.img_subdir, XMLDataset.ann_subdir = "JPEGImages", "Annotations"
         replace_stock(XMLDataset, **readers)
-
-
-def _init_coco(self: COCO, annotation_file: str | None = None) -> None:
-    _stock_coco_init(self)
-    if annotation_file is not None:
-        with garbage_collection_paused():
-            self.dataset = load_mended(Path(annotation_file))
-            build_index(self)
-
-
-def build_index(coco: COCO) -> None:
-    coco.createIndex()
-    coco.img_ann_map, coco.cat_img_map = coco.imgToAnns, coco.catToImgs
 
 
 def _load_coco(self: CocoDataset, ann_file: str) -> list[dict[str, Any]]:

@@ -1,6 +1,5 @@
 """Fix MMDetection's datasets, and let a dataset's config ask for a subset."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -8,10 +7,11 @@ import mmcv
 import numpy as np
 from mmcv.utils import build_from_cfg
 from mmdet.datasets import builder, custom
+from mmdet.datasets.pipelines import loading
 
-from odet.backends.mmdet2.available import class_or_empty, replace_stock
-from odet.backends.mmdet2.patches import PatchedModule
-from odet.diagnostics.findings import OdetError
+from odet.backends.common import PatchedModule, images, subsets
+from odet.backends.common.available import class_or_empty, replace_stock
+from odet.backends.common.coco import cut_index
 
 VOCDataset: Any = class_or_empty("datasets.VOCDataset")
 _EVALUATED_BY_INDEX = tuple(
@@ -21,8 +21,6 @@ _EVALUATED_BY_INDEX = tuple(
 # The attributes of a dataset that have one entry for each image. A COCO evaluation takes its
 # ground truth from `img_ids`, so the images that are dropped do not count as missed.
 _PER_IMAGE = ("data_infos", "img_ids", "proposals", "flag")
-_IMAGES_SEARCHED = 200
-_REJECTIONS_IN_A_ROW = 300
 
 
 def install() -> None:
@@ -32,6 +30,7 @@ def install() -> None:
     custom.CustomDataset.seg_suffix = ".png"
     custom.mmcv = PatchedModule(mmcv, list_from_file=_list_from_file)
     builder.build_from_cfg = build_subset
+    images.limit_decoding(loading)
 
 
 def _init_voc(self: VOCDataset, **kwargs: Any) -> None:
@@ -47,46 +46,7 @@ def _list_from_file(filename: str) -> list[str]:
 
 
 def build_subset(cfg: dict[str, Any], registry: Any, default_args: Any = None) -> Any:
-    """Build any dataset, honouring the keys that a rehearsal and the debug flags add."""
-    if not cfg.keys() & {"max_pictures", "max_boxes", "read_as"}:
-        return build_from_cfg(cfg, registry, default_args)
-    cfg = dict(cfg)
-    max_images, max_boxes = cfg.pop("max_pictures", None), cfg.pop("max_boxes", None)
-    if reader := cfg.pop("read_as", None):
-        cfg["type"] = _reading_as(registry.get(reader), registry.get(cfg["type"]) or cfg["type"])
-    dataset = build_from_cfg(cfg, registry, default_args)
-    if max_images is not None:
-        keep_few_images(dataset, max_images)
-    if max_boxes is not None:
-        keep_few_boxes(dataset, max_boxes)
-    return dataset
-
-
-def _reading_as(base: Any, cls: Any) -> Callable[..., Any]:
-    """A builder of `cls` with `base`'s `load_annotations`. A new subclass could not be pickled."""
-
-    def build(**settings: Any) -> Any:
-        dataset = cls.__new__(cls)
-        dataset.load_annotations = partial(base.load_annotations, dataset)
-        dataset.__init__(**settings)
-        return dataset
-
-    return build
-
-
-def keep_few_images(dataset: Any, count: int) -> None:
-    """Keep `count` of the first images, preferring those with boxes."""
-    if not hasattr(dataset, "data_infos"):
-        raise OdetError(
-            "LESS_DATA cannot cut a dataset that has no `data_infos` list.",
-            code="cannot-cut-data",
-            where=type(dataset).__name__,
-            remedy="Derive the class from CustomDataset, or set LESS_DATA=0 and LESS_BBOXES=0.",
-        )
-    total = len(dataset.data_infos)
-    candidates = range(min(total, max(count, _IMAGES_SEARCHED)))
-    keep_images(dataset, sorted(sorted(candidates, key=partial(_is_empty, dataset))[:count]))
-    limit_redraws(dataset)
+    return subsets.build_subset(build_from_cfg, keep_few_boxes, cfg, registry, default_args)
 
 
 def keep_images(dataset: Any, kept: list[int]) -> None:
@@ -98,45 +58,13 @@ def keep_images(dataset: Any, kept: list[int]) -> None:
         elif entries is not None and len(entries) == total:
             setattr(dataset, name, [entries[index] for index in kept])
     if isinstance(dataset, _EVALUATED_BY_INDEX) and dataset.test_mode:
-        _cut_index(dataset.coco, set(dataset.img_ids))
-
-
-def _cut_index(index: Any, ids: set[Any]) -> None:
-    """Panoptic and LVIS evaluation go by the images in the index, not by `img_ids`."""
-    for by_image in (index.imgs, index.img_ann_map):
-        for other in by_image.keys() - ids:
-            del by_image[other]
+        cut_index(dataset.coco, set(dataset.img_ids))
 
 
 def limit_redraws(dataset: Any) -> None:
     """Make the dataset give up if its pipeline rejects every sample. MMDetection tries for ever."""
     if hasattr(dataset, "prepare_train_img"):
-        dataset.prepare_train_img = _LimitedRejections(dataset)
-
-
-class _LimitedRejections:
-    def __init__(self, dataset: Any) -> None:
-        self._dataset = dataset
-        self._in_a_row = 0
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        sample = type(self._dataset).prepare_train_img(self._dataset, *args, **kwargs)
-        self._in_a_row = 0 if sample is not None else self._in_a_row + 1
-        if self._in_a_row >= _REJECTIONS_IN_A_ROW:
-            raise OdetError(
-                f"The pipeline rejected {self._in_a_row} samples in a row.",
-                code="empty-split",
-                where="data.train",
-                remedy="Loosen the filter or crop that leaves no box.",
-            )
-        return sample
-
-
-def _is_empty(dataset: Any, index: int) -> bool:
-    try:
-        return len(dataset.get_ann_info(index)["bboxes"]) == 0
-    except KeyError:  # A test split may have no annotations at all.
-        return True
+        dataset.prepare_train_img = subsets.LimitedRejections(dataset, "prepare_train_img")
 
 
 def keep_few_boxes(dataset: Any, count: int) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from mmcv.runner import HOOKS, LoggerHook, LrUpdaterHook, TextLoggerHook
 from mmcv.runner.hooks import logger, profiler
 
-from odet.backends.mmdet2.available import class_or_empty
+from odet.backends.common.available import class_or_empty
 from odet.flags import on_odps
 
 _stock_dump_log = TextLoggerHook._dump_log

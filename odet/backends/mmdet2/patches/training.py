@@ -1,30 +1,25 @@
 """Fix the stock runners and code that assumes CUDA or an older torch, and log losses faster."""
 
-import inspect
 import math
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
-from unittest.mock import patch
 
 import torch
-from mmcv.ops import multi_scale_deform_attn
 from mmcv.parallel import DataContainer, MMDistributedDataParallel, _functions
 from mmcv.runner import BaseRunner, IterBasedRunner, epoch_based_runner, iter_based_runner
 from mmdet.core.anchor.builder import ANCHOR_GENERATORS
 from mmdet.models import BaseDetector
 from torch import Tensor, distributed
-from torch.nn import functional
 from torch.utils.data._utils.pin_memory import pin_memory
 
-from odet.backends.mmdet2.available import class_or_empty, find, module_or_empty, replace_stock
-from odet.backends.mmdet2.patches import PatchedModule
+from odet.backends.common import models, operators
+from odet.backends.common.available import class_or_empty, find, replace_stock
 from odet.backends.mmdet2.patches.indexing import indexing_as_expected
 from odet.distributed.ranks import summed_over_ranks
 
 PointAssigner: Any = class_or_empty("core.bbox.assigners.PointAssigner")
-fcn_mask_head = module_or_empty("models.roi_heads.mask_heads.fcn_mask_head")
 
 _DEFAULT_TO_CUDA = (
     *("apis.init_detector", "apis.init_random_seed", "core.sync_random_seed"),
@@ -32,32 +27,24 @@ _DEFAULT_TO_CUDA = (
 )
 
 _stock_get_stream = _functions._get_stream
-_stock_paste_masks: Any = getattr(fcn_mask_head, "_do_paste_mask", None)
 _stock_assign_points: Any = getattr(PointAssigner, "assign", None)
 _stock_load_checkpoint = BaseRunner.load_checkpoint
 _stock_parse_losses = BaseDetector._parse_losses
-_stock_defaults: dict[Callable[..., Any], tuple[Any, ...]] = {}
 
 
 def install() -> None:
     _fix_device_code()
     _fix_runners()
-    # An RPN of several layers applies a ReLU in place to another's output, which torch now refuses.
-    module_or_empty("models.dense_heads.rpn_head").F = PatchedModule(functional, relu=_relu)
+    operators.install()
     replace_stock(BaseDetector, _parse_losses=_parse_losses)
 
 
 def _fix_device_code() -> None:
     _functions._get_stream = _get_stream
-    fcn_mask_head._do_paste_mask = _paste_masks
     replace_stock(PointAssigner, assign=_assign_points)
     # torch removed this attribute, which MMCV reads on every forward pass under DDP.
     MMDistributedDataParallel._use_replicated_tensor_module = False
-    if not torch.cuda.is_available():
-        for found in (*map(find, _DEFAULT_TO_CUDA), *ANCHOR_GENERATORS.module_dict.values()):
-            members = vars(found).values() if isinstance(found, type) else [found]
-            for function in filter(inspect.isfunction, members):
-                _default_to_cpu(function)
+    models.install((*map(find, _DEFAULT_TO_CUDA), *ANCHOR_GENERATORS.module_dict.values()))
 
 
 def _get_stream(device: int | torch.device) -> Any:
@@ -71,44 +58,10 @@ def _assign_points(self: PointAssigner, points: Tensor, *args: Any, **kwargs: An
         return _stock_assign_points(self, points, *args, **kwargs)
 
 
-def _default_to_cpu(function: Callable[..., Any]) -> None:
-    # Changing the function object reaches every module that has already imported it.
-    if function.__defaults__:
-        _stock_defaults[function] = function.__defaults__
-        function.__defaults__ = tuple(
-            "cpu" if isinstance(value, str) and value.startswith("cuda") else value
-            for value in function.__defaults__
-        )
-
-
 @contextmanager
 def as_imported_with_gpu() -> Iterator[None]:
-    """For a virtual GPU, which appears after the frameworks have looked for one."""
-    with ExitStack() as undo:
-        if hasattr(multi_scale_deform_attn, "IS_CUDA_AVAILABLE"):  # An older MMCV asks each time.
-            undo.enter_context(patch.object(multi_scale_deform_attn, "IS_CUDA_AVAILABLE", True))
-        undo.enter_context(indexing_as_expected())
-        for function, defaults in _stock_defaults.items():
-            undo.callback(setattr, function, "__defaults__", function.__defaults__)
-            function.__defaults__ = defaults
+    with models.defaults_for_a_gpu(), indexing_as_expected():
         yield
-
-
-def _paste_masks(
-    masks: torch.Tensor, boxes: torch.Tensor, img_h: int, img_w: int, skip_empty: bool = True
-) -> Any:
-    """The short cut that only a CPU takes fails on a box that lies outside the image."""
-    if skip_empty:
-        near = boxes[:, :2].clamp(min=0)
-        far = boxes[:, 2:].minimum(boxes.new_tensor([img_w, img_h]))
-        skip_empty = bool((near <= far).all())
-    return _stock_paste_masks(masks, boxes, img_h, img_w, skip_empty)
-
-
-def _relu(values: Tensor, inplace: bool = False) -> Tensor:
-    """In place only after a convolution, whose backward pass does not need its output."""
-    follows_convolution = values.grad_fn is None or "Convolution" in values.grad_fn.name()
-    return functional.relu(values, inplace and follows_convolution)
 
 
 def _fix_runners() -> None:

@@ -22,7 +22,7 @@ from mmdet.datasets import pipelines as stock
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from odet.backends.mmdet2.available import class_or_empty
+from odet.backends.common.available import class_or_empty
 from odet.data.built_datasets import built_layers, built_sources
 from odet.data.images import require_within_limits
 from odet.diagnostics.user_code import is_user_code

@@ -16,13 +16,13 @@ import torch
 from mmcv.runner import Hook, Priority
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from odet.backends.mmdet2.speed.parts import Forward, parts, wrap_forward
 from odet.config.extras import SECTION
 from odet.config.sections import Section
 from odet.config.settings import runner_settings
 from odet.config.splits import longest_side, scale_pipeline
 from odet.data.built_datasets import built_transforms
 from odet.diagnostics.findings import OdetError
+from odet.engine.speed.parts import Forward, parts, wrap_forward
 
 _LONG = (2, 1)
 """The long cycle's batch factors. Each lasts an equal share of a learning rate stage."""

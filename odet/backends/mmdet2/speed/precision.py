@@ -1,13 +1,9 @@
-"""Mixed precision on any device. Weights, losses and boxes stay in single precision."""
+"""The optimizer hooks that scale the loss for fp16."""
 
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
-from mmcv.ops import MultiScaleDeformableAttention
 from mmcv.runner import (
     HOOKS,
     Fp16OptimizerHook,
@@ -15,123 +11,17 @@ from mmcv.runner import (
     GradientCumulativeOptimizerHook,
     OptimizerHook,
 )
-from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
-from odet.backends.mmdet2.speed.parts import (
-    Forward,
-    map_tensors,
-    named_modules,
-    parts,
-    wrap_forward,
-)
-from odet.config.components import component_class, is_kind
-from odet.config.extras import SECTION, Extras, extras_of
+from odet.config.components import component_class, is_kind, parameter_names
+from odet.config.extras import Extras
 from odet.config.sections import Section
-from odet.diagnostics.findings import OdetError
-
-_HALVES = (torch.bfloat16, torch.float16)
+from odet.engine.speed.precision import bad_setting, half_type
 
 
-def half_type(extras: Extras, device: torch.device) -> torch.dtype | None:
-    """The type to compute in. The default is bf16 if the device has it, as it needs no scale."""
-    if not extras.uses_amp:
-        return None
-    if extras.amp_dtype == "bf16" and extras.amp_loss_scale:
-        raise _bad_setting(
-            "amp_loss_scale", "bf16 takes no loss scale.", "Remove it, or choose fp16."
-        )
-    if extras.amp_dtype or extras.amp_loss_scale:
-        return torch.bfloat16 if extras.amp_dtype == "bf16" else torch.float16
-    is_native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.bfloat16 if is_native or device.type == "cpu" else torch.float16
-
-
-def uses_fp16(root: Section, device: torch.device) -> bool:
+def asks_for_fp16(root: Section) -> bool:
     hooks = root.sections("optimizer_config")
-    return (
-        root.get("fp16") is not None
-        or half_type(extras_of(root), device) == torch.float16
-        or any(is_kind(hook.values, "hook", Fp16OptimizerHook) for hook in hooks)
-    )
-
-
-def cpu_has_bf16() -> bool:
-    """Without bf16 instructions, torch falls back to loops that are many times slower than fp32."""
-    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-
-
-def mix_precision(model: nn.Module, extras: Extras, device: torch.device) -> None:
-    kept = named_modules(model, extras.amp_keep_fp32, "amp_keep_fp32")
-    if (half := half_type(extras, device)) is None:
-        return
-    # It adds offsets to positions in the image, which half precision cannot tell apart.
-    kept |= {part for part in model.modules() if isinstance(part, MultiScaleDeformableAttention)}
-    in_fp32 = {inner for module in kept for inner in module.modules()}
-    for part in set(parts(model)) - in_fp32:
-        if extras.amp_level == "O2":
-            layers = {layer for layer in part.modules() if not isinstance(layer, _BatchNorm)}
-            layers -= in_fp32
-            for layer in (layer for layer in layers if list(layer.parameters(recurse=False))):
-                wrap_forward(layer, partial(_all_in_half, half, _inner_names(layer, layers)))
-        else:
-            wrap_forward(part, partial(_autocast, half, device))
-        wrap_forward(part, _giving_fp32)
-    for module in kept:
-        wrap_forward(module, partial(_in_fp32, device))
-
-
-def _inner_names(layer: nn.Module, among: set[nn.Module]) -> list[str]:
-    """The names of a layer and its children, since attention reads their weights directly."""
-    return [name for name, inner in layer.named_modules() if inner in among]
-
-
-def _autocast(half: torch.dtype, device: torch.device, forward: Forward) -> Forward:
-    def run(*args: Any, **kwargs: Any) -> Any:
-        with torch.autocast(device.type, half):
-            return forward(*args, **kwargs)
-
-    return run
-
-
-def _all_in_half(half: torch.dtype, names: list[str], forward: Forward) -> Forward:
-    def halve(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.to(half) if tensor.dtype == torch.float32 else tensor
-
-    def run(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        with _weights_as(halve, [layer.get_submodule(name) for name in names]):
-            return forward(layer, *map_tensors(halve, args), **map_tensors(halve, kwargs))
-
-    return run
-
-
-@contextmanager
-def _weights_as(change: Any, layers: list[nn.Module]) -> Iterator[None]:
-    """Swap in converted copies of the weights. Gradients flow through them to the real ones."""
-    real = [dict(layer._parameters) for layer in layers]
-    for layer in layers:
-        layer._parameters.update(map_tensors(change, layer._parameters))
-    try:
-        yield
-    finally:
-        for layer, weights in zip(layers, real, strict=True):
-            layer._parameters.update(weights)
-
-
-def _to_fp32(value: Any) -> Any:
-    return map_tensors(lambda tensor: tensor.float() if tensor.dtype in _HALVES else tensor, value)
-
-
-def _giving_fp32(forward: Forward) -> Forward:
-    return lambda *args, **kwargs: _to_fp32(forward(*args, **kwargs))
-
-
-def _in_fp32(device: torch.device, forward: Forward) -> Forward:
-    def run(*args: Any, **kwargs: Any) -> Any:
-        with torch.autocast(device.type, enabled=False):
-            return forward(*_to_fp32(args), **_to_fp32(kwargs))
-
-    return run
+    is_by_hook = any(is_kind(hook.values, "hook", Fp16OptimizerHook) for hook in hooks)
+    return is_by_hook or root.get("fp16") is not None
 
 
 class _ScalingHook(Fp16OptimizerHook):
@@ -157,12 +47,12 @@ def amp_optimizer_hook(settings: dict[str, Any], extras: Extras, device: torch.d
     kind: Any = scaling.get(component_class(settings, "hook"))
     if is_kind(settings, "hook", Fp16OptimizerHook):
         message = f"optimizer_config's {settings['type']} mixes precision already."
-        raise _bad_setting("amp", message, "Keep either that hook or amp.")
+        raise bad_setting("amp", message, "Keep either that hook or amp.")
     if not needs_scale:
         return HOOKS.build(settings)
     if kind is None:
         message = f"fp16 needs a loss scale, which {settings['type']} would not apply."
-        raise _bad_setting("amp_dtype", message, "Choose bf16, which needs none.")
+        raise bad_setting("amp_dtype", message, "Choose bf16, which needs none.")
     with warnings.catch_warnings(action="ignore"):  # About the scaler that is replaced below.
         scale = extras.amp_loss_scale or "dynamic"
         hook = HOOKS.build(settings | {"type": kind, "loss_scale": scale})
@@ -170,5 +60,12 @@ def amp_optimizer_hook(settings: dict[str, Any], extras: Extras, device: torch.d
     return hook
 
 
-def _bad_setting(name: str, message: str, remedy: str) -> OdetError:
-    return OdetError(message, code="bad-config", where=f"{SECTION}.{name}", remedy=remedy)
+def without_fp16(root: Section) -> None:
+    root.drop("fp16")
+    for hook in root.sections("optimizer_config"):
+        if is_kind(hook.values, "hook", Fp16OptimizerHook):
+            accumulates = is_kind(hook.values, "hook", GradientCumulativeOptimizerHook)
+            full_precision = GradientCumulativeOptimizerHook if accumulates else OptimizerHook
+            hook.set("type", full_precision.__name__)
+            for name in hook.values.keys() - parameter_names(full_precision) - {"type"}:
+                hook.drop(name)

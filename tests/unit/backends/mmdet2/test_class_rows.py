@@ -9,11 +9,11 @@ from reordered_classes import compare
 from tiny_config import tiny_config
 
 from odet import load_config
-from odet.backends.mmdet2.class_rows import ClassAxis, carry_rows, class_axes, match_classes
 from odet.backends.mmdet2.datasets import build_training_split
 from odet.backends.mmdet2.model import OnDevice, build_model
 from odet.config.classes import set_class_count
 from odet.config.sections import Section
+from odet.engine.class_rows import ClassAxis, carry_rows, class_axes, match_classes
 
 ASSIGNER = dict(type="MaxIoUAssigner", pos_iou_thr=0.3, neg_iou_thr=0.3)
 SAMPLING = dict(assigner=ASSIGNER, allowed_border=-1, pos_weight=-1)

@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 from torch import nn
 
-from odet.backends.mmdet2.inference import Predictor, inference_source, write_in_dataset_format
+from odet.backends.mmdet2.inference import write_in_dataset_format
 from odet.config.sections import Section
 from odet.diagnostics.findings import OdetError, UsageError
+from odet.engine.inference import Predictor, inference_source
 
 TRANSFORMS = [
     dict(type="ImageToTensor", keys=["img"]),
@@ -24,8 +25,8 @@ class DetectsNothing(nn.Module):
         super().__init__()
         self.batch_sizes = []
 
-    def forward(self, img, **others):
-        self.batch_sizes.append(len(img[0].data[0]))
+    def detect_in(self, batch):
+        self.batch_sizes.append(len(batch["img"][0].data[0]))
         return [[np.zeros((0, 5))]] * self.batch_sizes[-1]
 
 
@@ -67,4 +68,4 @@ def test_the_pipeline_is_that_of_test_or_else_of_val():
 
 def test_a_dataset_may_have_no_result_format():
     with pytest.raises(UsageError, match="no result format"):
-        write_in_dataset_format(object(), [], {})
+        write_in_dataset_format({}, object(), [], {})

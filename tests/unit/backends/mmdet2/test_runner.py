@@ -9,7 +9,7 @@ from tiny_config import tiny_config
 from odet import OdetError
 from odet.backends.mmdet2.build import build_runner
 from odet.backends.mmdet2.datasets import build_datasets
-from odet.backends.mmdet2.state import stateful_hooks
+from odet.engine.state import stateful_hooks
 
 
 def runner_with(overrides):

@@ -5,8 +5,8 @@ from config_helpers import BY_STEPS, DETR, RETINANET, TRAIN, VOC, YOLOX, found, 
 from helpers import ITERATION_BASED, REPOSITORY
 
 from odet.checks import run_checks
-from odet.checks.config.setting_names import TOP_LEVEL
 from odet.checks.context import Context
+from odet.config.keys import keys
 
 SOUND = {
     "a variable in use": "rate = 0.02\noptimizer = dict(lr=rate)",
@@ -51,7 +51,7 @@ def test_the_projects_own_configs_have_no_warning():
 @pytest.mark.parametrize("value", [None, "text", [3], {"interval": "x", "train": 1, 2: 3}])
 def test_sections_of_the_wrong_type_crash_no_check(value):
     loaded = loaded_variant("", "workflow=[(val,1)]")
-    for name in {*TOP_LEVEL} - {"workflow", "ignore_findings"}:
+    for name in {*keys().top_level} - {"workflow", "ignore_findings"}:
         loaded.cfg[name] = value
     codes = {finding.code for finding in run_checks("config", Context(loaded.cfg, loaded.origins))}
     assert codes - {"no-checkpoints"} == {"no-training"}

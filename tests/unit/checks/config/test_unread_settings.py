@@ -4,7 +4,7 @@ import pytest
 from config_helpers import RETINANET, VOC, found, only, with_user_code
 from helpers import REPOSITORY
 
-from odet.checks.config.setting_names import TOP_LEVEL
+from odet.config.keys import KEYS
 
 
 @pytest.mark.parametrize(
@@ -100,6 +100,6 @@ def test_a_setting_that_needs_validation(setting):
 def test_every_setting_that_odet_reads_is_known():
     code = "".join(file.read_text() for file in REPOSITORY.glob("odet/**/*.py"))
     assert set(re.findall(r'\b(?:cfg|root)\.(?:get|sections|child|number)\("(\w+)', code)) <= {
-        *TOP_LEVEL,
+        *(name for of_generation in KEYS.values() for name in of_generation.top_level),
         "data_root",
     }

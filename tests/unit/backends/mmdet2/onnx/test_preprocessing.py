@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from mmdet.datasets.pipelines import Compose
 
-from odet.backends.mmdet2.onnx.preprocessing import Preprocessing
+from odet.backends.mmdet2.onnx.preprocessing import preprocessing_of
 from odet.config.sections import Section
 from odet.diagnostics.findings import OdetError
 
@@ -29,7 +29,7 @@ def test_it_gives_the_pixels_that_the_pipeline_does(transforms):
     cv2.imwrite("image.png", pixels)
     steps = pipeline(*transforms)
     [expected] = Compose(steps)({"img_info": {"filename": "image.png"}, "img_prefix": None})["img"]
-    image, _, original_size = Preprocessing.of(Section({"pipeline": steps})).inputs(pixels)
+    image, _, original_size = preprocessing_of(Section({"pipeline": steps})).inputs(pixels)
     assert image[0].transpose(1, 2, 0) == pytest.approx(expected, abs=1e-4)
     assert original_size.tolist() == [70, 50]
 
@@ -44,5 +44,5 @@ def test_it_gives_the_pixels_that_the_pipeline_does(transforms):
 )
 def test_a_pipeline_that_it_cannot_describe_is_refused(steps, said):
     with pytest.raises(OdetError, match=said) as raised:
-        Preprocessing.of(Section({"pipeline": steps}))
+        preprocessing_of(Section({"pipeline": steps}))
     assert raised.value.finding.cause == "not-exportable"

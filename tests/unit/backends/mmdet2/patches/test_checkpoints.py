@@ -9,7 +9,7 @@ from mmcv.runner import CheckpointLoader
 from weights_server import serving
 
 from odet import OdetError
-from odet.backends.mmdet2.patches.checkpoints import load_from_local, loading_policy
+from odet.storage.loading import load_from_local, loading_policy
 
 
 @pytest.fixture(autouse=True)

@@ -13,7 +13,7 @@ from mmdet.datasets import CocoDataset, api_wrappers, coco
 from pycocotools import mask
 
 from odet.backends.mmdet2.patches import evaluation
-from odet.backends.mmdet2.patches.evaluation import keeping_class_metrics
+from odet.engine.hooks import keeping_class_metrics
 
 
 def awkward_data(draws):

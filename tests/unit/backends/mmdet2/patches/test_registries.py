@@ -2,7 +2,7 @@
 
 from mmcv.utils import Registry
 
-from odet.backends.mmdet2.patches import registries
+from odet.backends.common import registries
 from odet.framework import framework
 
 

@@ -10,13 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from odet.backends.mmdet2.speed.cpu_kernels import (
-    active_cpu_kernels,
-    freed_memory_kept,
-    winograd_conv2d,
-)
-from odet.backends.mmdet2.speed.kernels import tune
 from odet.config.extras import Extras
+from odet.engine.speed.cpu_kernels import active_cpu_kernels, freed_memory_kept, winograd_conv2d
+from odet.engine.speed.kernels import tune
 
 on_x86 = pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="needs MKL")
 

@@ -14,8 +14,8 @@ from tiny_config import tiny_config
 from odet import load_config
 from odet.backends.mmdet2.datasets import build_evaluation_split, build_training_split
 from odet.backends.mmdet2.loader import build_loader
-from odet.backends.mmdet2.model import plain_batch
 from odet.backends.mmdet2.speed import fast_pipeline
+from odet.engine.model import plain_batch
 
 FLIPS = {"direction": ["horizontal", "vertical", "diagonal"], "flip_ratio": 0.9}
 TRAIN = "data.train.pipeline"

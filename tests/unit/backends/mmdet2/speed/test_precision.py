@@ -10,9 +10,9 @@ from torch import nn
 from odet import OdetError
 from odet.backends.mmdet2.build import build_runner
 from odet.backends.mmdet2.datasets import build_datasets
-from odet.backends.mmdet2.speed.kernels import tune
 from odet.backends.mmdet2.speed.precision import amp_optimizer_hook
 from odet.config.extras import Extras
+from odet.engine.speed.kernels import tune
 
 BF16, FP32, CPU = torch.bfloat16, torch.float32, torch.device("cpu")
 LAYERS = ("backbone.layer1.0.conv1", "neck.fpn_convs.0.conv", "roi_head.bbox_head.fc_cls")
