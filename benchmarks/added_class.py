@@ -18,7 +18,7 @@ def class_aps(run: Path, data: Path, classes: list[str]) -> dict[str, float]:
 
     from odet.backends.mmdet2.build import build_runner
     from odet.backends.mmdet2.datasets import build_datasets
-    from odet.backends.mmdet2.initial_weights import load_initial_weights
+    from odet.engine.initial_weights import load_initial_weights
 
     recipe = odet.TrainingConfig.from_yaml(Path(__file__).parents[1] / "configs/bccd_gfl.yaml")
     recipe.dataset_dir, recipe.output_dir = str(data), str(data / "run")

@@ -49,16 +49,13 @@ def train_families(data: Path, classes: list[str], scratch: Path) -> Iterator[Pa
 def compare(run: Path, scratch: Path) -> str:
     import torch
 
-    from odet.backends.mmdet2.datasets import build_evaluation_split, images_of
+    from odet.backends.mmdet2.datasets import build_evaluation_split
     from odet.backends.mmdet2.evaluation import evaluation_options
-    from odet.backends.mmdet2.inference import (
-        Predictor,
-        as_result,
-        build_trained_model,
-        inference_source,
-    )
-    from odet.backends.mmdet2.onnx.preprocessing import Preprocessing
+    from odet.backends.mmdet2.onnx import describe_preprocessing
+    from odet.backends.mmdet2.samples import as_result
     from odet.config.sections import Section
+    from odet.data.built_datasets import images_of
+    from odet.engine.inference import Predictor, build_trained_model
     from odet.inference.onnx_parity import OnnxModel, Parity
     from odet.inference.trained import TrainedModel
     from odet.storage.checkpoints import Checkpoint
@@ -68,13 +65,15 @@ def compare(run: Path, scratch: Path) -> str:
     source = TrainedModel.find(run, None)
     root = Section.of(cfg := odet.load_config(source.config))
     model = build_trained_model(cfg, Checkpoint.read(source.weights), torch.device("cpu"))
-    exported = OnnxModel(scratch / "model.onnx", Preprocessing.of(inference_source(root)))
+    exported = OnnxModel(scratch / "model.onnx", describe_preprocessing(root, model.module))
     dataset, parity, pairs = build_evaluation_split(cfg, "val"), Parity(), []
     files = [file for file, _ in images_of(dataset)]
     for image, expected in Predictor(root, model).run(files, 1, print):
         pixels: Any = cv2.imread(str(image.source))
         parity.add(expected, actual := exported.detect([pixels])[0], pixels.shape)
-        pairs.append([as_result(one, len(dataset.CLASSES)) for one in (expected, actual)])
+        pairs.append(
+            [as_result(one, len(dataset.CLASSES), dataset, 0) for one in (expected, actual)]
+        )
     metric = "mAP" if evaluation_options(cfg.evaluation).get("metric") == "mAP" else "bbox"
     key = "mAP" if metric == "mAP" else "bbox_mAP"
     values = [

@@ -31,10 +31,10 @@ def family_by_family() -> list[Entry]:
 
 
 def predict(entry: Entry) -> dict[str, object]:
-    from odet.backends.mmdet2.log import logging_to
-    from odet.backends.mmdet2.patches.checkpoints import loading_policy
     from odet.diagnostics.tracebacks import describe
+    from odet.engine.log import logging_to
     from odet.rehearsal.full_size import take_full_size_steps
+    from odet.storage.loading import loading_policy
 
     row = {"config": entry.name, "published": entry.memory}
     with (

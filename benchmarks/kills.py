@@ -16,6 +16,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from small_runs import CONFIGS, EPOCHS, write_project
@@ -24,6 +25,9 @@ from strict_mount import strict_mount
 # Where a kill falls: some time after a step, in a save to local disk, or in its copy to the bucket.
 MOMENTS = ("step", "step", "save", "upload")
 STEPS_PER_EPOCH = 24
+RTMDET_EXAMPLE = Path(__file__).resolve().parents[1] / "configs" / "rtmdet_tiny_bccd.py"
+RTMDET = "_base_ = {!r}\ndata_root = {!r}\ndefault_hooks = dict(logger=dict(interval=1))\n"
+RTMDET_STEPS = 8 * 26
 
 
 @dataclass(frozen=True)
@@ -93,7 +97,7 @@ class Job:
             before = names(self.folder)
             until(lambda: any(name.endswith(".pth") for name in names(self.folder) - before))
 
-    def result(self) -> dict[str, object]:
+    def result(self) -> dict[str, Any]:
         return json.loads((self.folder / "train_result.json").read_bytes())
 
     def sound_checkpoints(self) -> list[Path]:
@@ -134,7 +138,8 @@ def differences(first: Job, second: Job) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", choices=CONFIGS)
+    parser.add_argument("model", choices=[*CONFIGS, "rtmdet"])
+    parser.add_argument("--bccd", type=Path, help="the folder of the data that rtmdet takes")
     parser.add_argument("--kills", type=int, default=20)
     parser.add_argument("--nproc", type=int, default=1)
     parser.add_argument("--seed", type=int, default=0)
@@ -149,11 +154,16 @@ def main() -> None:
         if args.mount:
             bucket = stack.enter_context(strict_mount(root / "backing", bucket))
         config, arguments = root / "project" / f"{args.model}.py", ["--nproc", str(args.nproc)]
+        steps = EPOCHS * STEPS_PER_EPOCH
+        if args.model == "rtmdet":
+            config.write_text(RTMDET.format(str(RTMDET_EXAMPLE), str(args.bccd.absolute())))
+            steps = RTMDET_STEPS // args.nproc
         survive(unbroken := Job(config, arguments, root / "unbroken"), [])
         # Timed saves give the kills that aim at a save enough to aim at.
         broken = Job(config, [*arguments, "-o", "checkpoint_minutes=0.05"], bucket)
-        survive(broken, draw_kills(args.seed, args.kills, EPOCHS * STEPS_PER_EPOCH))
+        survive(broken, draw_kills(args.seed, args.kills, steps))
         found = differences(unbroken, broken)
+        print("The best model:", broken.result()["models"].get("best"))
     print(f"Differences from the unbroken run: {len(found)}", *found[:10], sep="\n")
     sys.exit(bool(found))
 

@@ -31,8 +31,8 @@ def model_and_batch(config: str, folder: Path, side: int) -> tuple[Any, Any, dic
     from mmdet.datasets import build_dataset
 
     from odet.backends.mmdet2.model import OnDevice, build_model
-    from odet.backends.mmdet2.patches.norms import unsynchronise
     from odet.config.sections import Section
+    from odet.engine.norms import unsynchronise
     from odet.rehearsal.shrink import shrink_images
 
     recipe = TrainingConfig(model=config, dataset_dir=str(folder), pretrained_backbone=False)

@@ -28,7 +28,7 @@ def loss_of(model: Any, batch: dict[str, Any], labels: torch.Tensor) -> float:
 
 
 def compare(cfg: Any, model: Any, batch: dict[str, Any]) -> str:
-    from odet.backends.mmdet2.class_rows import carry_rows, class_axes
+    from odet.engine.class_rows import carry_rows, class_axes
 
     count, unmoved = len(CLASSES), torch.arange(len(CLASSES))
     if not (axes := class_axes(model.module, cfg, count)):

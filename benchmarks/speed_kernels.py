@@ -47,7 +47,7 @@ def timed_step(config: str, overrides: dict[str, Any]) -> Callable[[], float]:
 
 
 def compare(config: str, overrides: dict[str, Any], rounds: int) -> None:
-    from odet.backends.mmdet2.speed.cpu_kernels import freed_memory_kept
+    from odet.engine.speed.cpu_kernels import freed_memory_kept
 
     with_winograd = timed_step(config, overrides)
     without = timed_step(config, overrides | {"odet_config.cpu_kernels": False})

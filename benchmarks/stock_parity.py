@@ -19,8 +19,11 @@ import numpy as np
 
 import odet
 from odet.config.dump import config_text
-from odet.config.files import zoo_folder
+from odet.config.files import ZOO_PREFIXES, zoo_folder
+from odet.config.keys import keys
 from odet.config.sections import Section
+from odet.framework import framework
+from odet.project.generation import GENERATIONS, generation
 
 MODELS = [
     "dcn/faster_rcnn_r50_fpn_dconv_c3-c5_1x_coco.py",
@@ -34,6 +37,19 @@ MODELS = [
     "vfnet/vfnet_r50_fpn_1x_coco.py",
     "yolox/yolox_tiny_8x8_300e_coco.py",
 ]
+MODELS_3 = [
+    "dcnv2/faster-rcnn_r50-mdconv-c3-c5_fpn_1x_coco.py",
+    "dino/dino-4scale_r50_8xb2-12e_coco.py",
+    "mask_rcnn/mask-rcnn_r50_fpn_1x_coco.py",
+    "rtmdet/rtmdet_tiny_8xb32-300e_coco.py",
+    "vfnet/vfnet_r50_fpn_1x_coco.py",
+]
+# conda-forge has MMCV 2.2, which MMDetection 3.3 refuses by its number.
+AS_SCRIPT = """
+import mmcv, runpy, sys
+mmcv.__version__ = min(mmcv.__version__, "2.1.0")
+runpy.run_path(sys.argv.pop(1), run_name="__main__")
+"""
 PROBE = Path(__file__).with_name("stock_parity_probe.py")
 
 
@@ -46,26 +62,38 @@ def run(*command: object) -> str:
     return done.stdout
 
 
-def write_short_experiment(model: str, folder: Path, long_side: int = 320) -> Path:
+def write_short_experiment(model: str, folder: Path, long_side: int) -> Path:
     """The zoo's model and pipelines for one epoch on four small images, without downloads."""
-    from odet.config.splits import sources
+    from odet.config.splits import metrics, path_in, sources
     from odet.rehearsal.shrink import keep_weak_detections, shrink_images
 
-    cfg = odet.load_config(f"mmdet::{model}", {"model.backbone.init_cfg": None})
+    cfg = odet.load_config(ZOO_PREFIXES[generation()] + model, {"model.backbone.init_cfg": None})
     root = Section.of(cfg)
-    coco = json.loads(Path(cfg.data.val.ann_file).read_bytes())
+    val, images = sources(root, "val")[0], keys().image_folders[0]
+    coco = json.loads(path_in(val, "ann_file").read_bytes())
     kept = sorted({record["image_id"] for record in coco["annotations"]})[:4]
     coco["images"] = [image for image in coco["images"] if image["id"] in kept]
     coco["annotations"] = [record for record in coco["annotations"] if record["image_id"] in kept]
     (folder / "four.json").write_text(json.dumps(coco))
     for source in sources(root, "train") + sources(root, "val"):
         source.set("ann_file", str(folder / "four.json"))
-        source.set("img_prefix", cfg.data.val.img_prefix)
+        source.set(images, val.get(images))
+    for metric in (one for one in metrics(root) if one.get("ann_file")):
+        metric.set("ann_file", str(folder / "four.json"))
     shrink_images(root, long_side)
     keep_weak_detections(root)
-    cfg.data.update(samples_per_gpu=2, workers_per_gpu=0, persistent_workers=False)
-    cfg.runner.max_epochs, cfg.checkpoint_config.interval = 1, 1
-    cfg.evaluation.update(interval=1, save_best="auto")
+    named = keys()
+    settings = {
+        named.batch_size: 2,
+        named.workers: 0,
+        named.persistent_workers: False,
+        f"{named.length}.max_epochs": 1,
+        f"{named.checkpoint}.interval": 1,
+        f"{named.evaluation_schedule}.{named.evaluation_interval}": 1,
+        f"{named.best}.save_best": "auto",
+    }
+    for key, value in settings.items():
+        root.set(key, value)
     (folder / "experiment.py").write_text(config_text(cfg))
     return folder / "experiment.py"
 
@@ -74,11 +102,9 @@ def write_random_weights(config: Path, file: Path) -> None:
     """None stays 0: that would switch residual branches off, and offsets with them."""
     import torch
 
-    from odet.backends.mmdet2.model import build_model
-
     logging.disable(logging.INFO)  # Three lines a parameter.
     torch.manual_seed(0)
-    weights = build_model(odet.load_config(config), for_training=True).state_dict()
+    weights = framework().build_model(odet.load_config(config), for_training=True).state_dict()
     for name, tensor in weights.items():
         if name.endswith("weight") and not tensor.any():
             tensor.normal_(std=0.1 if tensor.ndim == 1 else 0.01)
@@ -87,7 +113,7 @@ def write_random_weights(config: Path, file: Path) -> None:
 
 def compare(pythons: dict[str, str], config: Path, checkpoint: Path) -> str:
     for side, python in pythons.items():
-        run(python, PROBE, side, config, checkpoint, config.parent)
+        run(python, PROBE, side, generation(), config, checkpoint, config.parent)
     ours, stock = (json.loads(config.with_name(f"{side}.json").read_text()) for side in pythons)
     times = (
         f"{work} {ours['seconds'][work] / time:.2f}" for work, time in stock["seconds"].items()
@@ -108,27 +134,31 @@ def compare(pythons: dict[str, str], config: Path, checkpoint: Path) -> str:
 def exchange(pythons: dict[str, str], config: Path) -> Iterator[str]:
     trainers: dict[str, list[object]] = {
         "odet": [pythons["odet"], "-m", "odet", "train", "--device", "cpu"],
-        "stock": [pythons["stock"], zoo_folder().parent / "tools" / "train.py"],
+        "stock": [pythons["stock"], "-c", AS_SCRIPT, zoo_folder().parent / "tools" / "train.py"],
     }
+    seed = ("--seed", 0) if generation() == 2 else ()
     for author, reader in (("odet", "stock"), ("stock", "odet")):
         checkpoint = config.with_name(author) / "epoch_1.pth"
-        run(*trainers[author], config, "--seed", 0, "--work-dir", checkpoint.parent)
-        longer = ("--cfg-options", "runner.max_epochs=2", "--work-dir", config.with_name("resumed"))
-        run(*trainers[reader], config, "--resume-from", checkpoint, *longer)
+        run(*trainers[author], config, *seed, "--work-dir", checkpoint.parent)
+        longer = ("--cfg-options", f"{keys().length}.max_epochs=2")
+        resumes = ("--resume-from" if generation() == 2 else "--resume", checkpoint)
+        run(*trainers[reader], config, *resumes, *longer, "--work-dir", config.with_name("resumed"))
         yield f"{author}'s, which {reader} resumed: {compare(pythons, config, checkpoint)}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("stock_python", help="the interpreter of the stock environment")
-    parser.add_argument("models", nargs="*", default=MODELS)
+    parser.add_argument("models", nargs="*")
+    parser.add_argument("--generation", type=int, choices=GENERATIONS, default=2)
     parser.add_argument("--exchange", action="store_true", help="train, and swap checkpoints")
+    parser.add_argument("--side", type=int, default=320, help="DINO needs larger images")
     args = parser.parse_intermixed_args()
-    odet.setup()
+    odet.setup(args.generation)
     pythons = {"odet": sys.executable, "stock": args.stock_python}
-    for model in args.models:
+    for model in args.models or (MODELS_3 if args.generation == 3 else MODELS):
         with tempfile.TemporaryDirectory() as folder:
-            config = write_short_experiment(model, Path(folder))
+            config = write_short_experiment(model, Path(folder), args.side)
             if args.exchange:
                 print(model, *exchange(pythons, config), sep="\n  ", flush=True)
             else:

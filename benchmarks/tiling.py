@@ -24,7 +24,8 @@ def validation_images(run: Path) -> tuple[list[Labelled], list[str]]:
     from odet.runtime.options import Options
 
     with config_of(TrainedModel.find(run, None), Options()) as cfg:
-        from odet.backends.mmdet2.datasets import build_evaluation_split, images_of, label_names
+        from odet.backends.mmdet2.datasets import build_evaluation_split
+        from odet.data.built_datasets import images_of, label_names
 
         dataset = build_evaluation_split(cfg, "val")
     images: Any = [(cv2.imread(str(f)), one.boxes, one.labels) for f, one in images_of(dataset)]

@@ -18,7 +18,9 @@ from statistics import median
 from rehearsal_time import measure, peak_gib
 
 from odet.cli import main as odet_main
+from odet.config.files import ZOO_PREFIXES
 from odet.config.zoo import published_entries, zoo_entries
+from odet.project.generation import GENERATIONS, choose_generation, generation
 from odet.rehearsal.processes import import_all
 
 RESULTS = Path(__file__).with_name("results") / "zoo.csv"
@@ -66,7 +68,12 @@ def row_of(config: str, folder: str, gib: float) -> Row:
 def representatives() -> set[str]:
     """Of each family, the first config that its metafile lists: as a rule, its baseline."""
     entries = [*published_entries().values(), *zoo_entries()]
-    return set({entry.family: entry.name for entry in reversed(entries)}.values())
+    names = [entry.name for entry in reversed(entries) if is_of_generation(entry.name)]
+    return set({name.partition("/")[0]: name for name in names}.values())
+
+
+def is_of_generation(config: str) -> bool:
+    return config.startswith(ZOO_PREFIXES[generation()])
 
 
 def timed(configs: list[str]) -> list[Row]:
@@ -114,7 +121,7 @@ def sweep(configs: list[str], jobs: int) -> None:
 
 def summarise(rows: list[Row]) -> None:
     outcomes = Counter(row["outcome"] for row in rows)
-    print(f"Of {len(zoo_entries())}, {outcomes['pass']} pass and {outcomes['fail']} fail.")
+    print(f"Of {len(rows)}, {outcomes['pass']} pass and {outcomes['fail']} fail.")
     if families := [row for row in rows if row["ratio"]]:
         ratio = median(float(row["ratio"]) for row in families)
         most = max(float(row["gib"]) for row in families)
@@ -126,12 +133,20 @@ def main() -> None:
     parser.add_argument("pattern", nargs="?", default="", help="as for `odet configs`")
     parser.add_argument("--jobs", type=int, default=1, help="set OMP_NUM_THREADS to suit")
     parser.add_argument("--again", action="store_true", help="also those that the file has")
+    parser.add_argument("--generation", type=int, choices=GENERATIONS, default=2)
+    parser.add_argument("--families", action="store_true", help="only one of each, and untimed")
     args = parser.parse_args()
+    choose_generation(args.generation, "--generation")
     done, first = {} if args.again else read_rows(), representatives()
-    configs = [entry.name for entry in zoo_entries(args.pattern) if entry.name not in done]
-    time_each([config for config in configs if config in first], args.jobs)
-    sweep([config for config in configs if config not in first], args.jobs)
-    summarise(list(read_rows().values()))
+    listed = filter(is_of_generation, (entry.name for entry in zoo_entries(args.pattern)))
+    configs = [config for config in listed if config not in done]
+    of_families = [config for config in configs if config in first]
+    if args.families:
+        sweep(of_families, args.jobs)
+    else:
+        time_each(of_families, args.jobs)
+        sweep([config for config in configs if config not in first], args.jobs)
+    summarise([row for config, row in read_rows().items() if is_of_generation(config)])
 
 
 if __name__ == "__main__":
