@@ -29,6 +29,8 @@ ALONE = {
     "early stopping without its prefix": "unknown-metric",
     "scope that finds nothing": "unknown-scope",
     "tracker": "unsupported-model",
+    "hook that breaks evaluation": "crash",
+    "random validation": "random-scoring/augmentation",
 }
 
 

@@ -116,7 +116,9 @@ class ChangeDetector:
     def _take_snapshot(self) -> None:
         roots = self._roots()
         self._containers = dict(_containers(roots))
-        self._views = [c.values() if isinstance(c, dict) else c for c in self._containers.values()]
+        # The `values` of MMEngine's dictionaries gives a list, which would not follow a change.
+        held = self._containers.values()
+        self._views = [dict.values(one) if isinstance(one, dict) else one for one in held]
         self._values = list(chain.from_iterable(self._views))
         self._copies = {key: dict(_items(one)) for key, one in self._containers.items()}
         modules = (root for root in roots.values() if isinstance(root, nn.Module))
@@ -137,7 +139,7 @@ def _is_same(before: Any, now: Any) -> bool:
 
 
 def _items(container: Any) -> Iterator[tuple[Any, Any]]:
-    return iter(container.items()) if isinstance(container, dict) else enumerate(container)
+    return iter(dict.items(container)) if isinstance(container, dict) else enumerate(container)
 
 
 def _containers(roots: dict[str, Any]) -> Iterator[tuple[str, Container]]:
