@@ -25,7 +25,7 @@ from strict_mount import strict_mount
 # Where a kill falls: some time after a step, in a save to local disk, or in its copy to the bucket.
 MOMENTS = ("step", "step", "save", "upload")
 STEPS_PER_EPOCH = 24
-RTMDET_EXAMPLE = Path(__file__).resolve().parents[1] / "configs" / "rtmdet_tiny_bccd.py"
+RTMDET_EXAMPLE = Path(__file__).resolve().parents[1] / "configs/mmdet3/rtmdet_tiny_bccd.py"
 RTMDET = "_base_ = {!r}\ndata_root = {!r}\ndefault_hooks = dict(logger=dict(interval=1))\n"
 RTMDET_STEPS = 8 * 26
 

@@ -68,6 +68,7 @@ def test_an_opencv_that_needs_a_desktop_is_named(python):
     Path("site/cv2.py").write_text("raise ImportError('libGL.so.1: no such file', name='cv2')")
     outcome = python("-m", "odet", "train", "tiny.py", "--device", "cpu", PYTHONPATH="site")
     assert (outcome.status, "opencv-python-headless" in outcome.output) == (1, True)
+    assert "wrong-stack" in outcome.output
 
 
 @pytest.fixture

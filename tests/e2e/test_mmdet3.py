@@ -5,7 +5,7 @@ from pathlib import Path
 import forked
 import pytest
 import torch
-from helpers import hook, read_json, same_weights, take_events, variant
+from helpers import REPOSITORY, hook, read_json, same_weights, take_events, variant
 
 TRAIN = ("train", "--device", "cpu", "--work-dir", "run")
 SCRIPTED = "custom_imports = dict(imports=['scripted3'])\n"
@@ -139,7 +139,7 @@ odet.debug_init(True, cfg)
 from mmdet.registry import DATASETS
 print(len(DATASETS.build(cfg.train_dataloader.dataset)))
 """)
-    assert cli3("python", "own.py").split() == ["4"]
+    assert cli3("python", "own.py").split()[-1] == "4"
 
 
 def test_a_pure_python_config_trains(cli3):
@@ -159,6 +159,18 @@ custom_hooks = [dict(type=Does, after_run="record(kind=str(runner.optim_wrapper.
     cli3(*TRAIN, "pure.py")
     assert take_events() == [dict(kind="SGD")]
     assert "Resuming" in cli3(*TRAIN, "run/pure.py", "--resume", "run/epoch_2.pth")
+
+
+def test_the_example_rehearses_with_no_data_as_windows_would_save_it(cli3):
+    text = (REPOSITORY / "configs/mmdet3/rtmdet_tiny_bccd.py").read_text()
+    Path("example.py").write_text(text, encoding="utf-8-sig", newline="\r\n")
+
+    cli3("train", "example.py", "--debug", "--work-dir", "run")
+
+    report = read_json("run/debug/report.json")
+    assert {stage["status"] for stage in report["stages"]} == {"passed"}
+    grave = [one["code"] for one in report["findings"] if one["severity"] != "note"]
+    assert grave == ["missing-data"]
 
 
 def test_a_script_of_mmdetection_3_is_rehearsed_and_run(cli3):

@@ -29,7 +29,7 @@ def build_subset(
         cfg["type"] = _reading_as(named(reader), named(kind) if isinstance(kind, str) else kind)
     dataset = stock_build(cfg, registry, default_args)
     if max_images is not None:
-        _keep_few_images(dataset, max_images)
+        keep_few_images(dataset, max_images)
     if max_boxes is not None:
         keep_few_boxes(dataset, max_boxes)
     return dataset
@@ -47,7 +47,7 @@ def _reading_as(base: Any, cls: Any) -> Callable[..., Any]:
     return build
 
 
-def _keep_few_images(dataset: Any, count: int) -> None:
+def keep_few_images(dataset: Any, count: int) -> None:
     """Keep `count` of the first images, preferring those with boxes."""
     if not (hasattr(dataset, "data_infos") or hasattr(dataset, "get_subset_")):
         (base,) = framework().role("annotated dataset")[1]

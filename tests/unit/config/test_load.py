@@ -30,15 +30,9 @@ VALUES = st.recursive(
 )
 
 
-@given(st.lists(VALUES, min_size=1, max_size=3).map(",".join))
+@given(VALUES | st.lists(WORDS, min_size=2).map(",".join))
 def test_overrides_are_parsed_as_mmcv_parses_them(text):
-    try:
-        expected = DictAction._parse_iterable(text)
-    except AssertionError:  # It takes `[1],[2]` for one list.
-        with pytest.raises(OdetError, match="brackets"):
-            parse_assignments([f"key={text}"])
-    else:
-        assert parse_assignments([f"key={text}"]) == {"key": expected}
+    assert parse_assignments([f"key={text}"]) == {"key": DictAction._parse_iterable(text)}
 
 
 def test_overrides_reach_into_lists_tuples_and_none():

@@ -1,7 +1,7 @@
 import pytest
 
 from odet import OdetError
-from odet.engine.hooks import require_metric
+from odet.diagnostics.findings import require_metric
 
 
 def test_a_metric_that_the_evaluation_lacks_is_refused():

@@ -11,7 +11,7 @@ from mmdet.datasets import CustomDataset, build_dataset
 from tiny_config import tiny_config
 
 from odet import OdetError, load_config
-from odet.backends.mmdet2.patches.datasets import keep_few_images
+from odet.backends.common.subsets import keep_few_images
 
 
 def test_code_that_uses_np_int():
