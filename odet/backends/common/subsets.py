@@ -7,6 +7,7 @@ from typing import Any
 from odet.config.keys import keys
 from odet.diagnostics.findings import OdetError
 from odet.framework import framework
+from odet.project.generation import generation
 
 REJECTIONS_IN_A_ROW = 300
 _IMAGES_SEARCHED = 200
@@ -49,10 +50,11 @@ def _reading_as(base: Any, cls: Any) -> Callable[..., Any]:
 
 def keep_few_images(dataset: Any, count: int) -> None:
     """Keep `count` of the first images, preferring those with boxes."""
+    listing = "data_infos" if generation() == 2 else "data_list"
     if not (hasattr(dataset, "data_infos") or hasattr(dataset, "get_subset_")):
         (base,) = framework().role("annotated dataset")[1]
         raise OdetError(
-            "LESS_DATA cannot cut a dataset that does not list its images as the framework's do.",
+            f"LESS_DATA cannot cut a dataset that does not list its images in `{listing}`.",
             code="cannot-cut-data",
             where=type(dataset).__name__,
             remedy=f"Derive the class from {base.__name__}, or set LESS_DATA=0 and LESS_BBOXES=0.",
