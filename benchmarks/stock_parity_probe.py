@@ -4,6 +4,7 @@ This file also runs in the stock environment, on Python 3.10 and without odet.
 """
 
 import json
+import os
 import sys
 import time
 from copy import deepcopy
@@ -153,6 +154,8 @@ def main(side: str, generation: str, config: str, checkpoint: str, folder: str) 
         import odet
 
         odet.setup(int(generation))
+    else:  # With today's torch, stock MMEngine cannot read its own checkpoints otherwise.
+        os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"
     prepare = of_mmdetection_3 if generation == "3" else of_mmdetection_2
     infer, step = prepare(config, checkpoint, Path(folder, "batches.pth"))
     (detections, inference_time), (losses, step_time) = timed(torch.no_grad()(infer)), timed(step)
