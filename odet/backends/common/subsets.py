@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from odet.config.components import role_class
 from odet.config.keys import keys
 from odet.diagnostics.findings import OdetError
 from odet.framework import framework
@@ -50,9 +51,9 @@ def _reading_as(base: Any, cls: Any) -> Callable[..., Any]:
 
 def keep_few_images(dataset: Any, count: int) -> None:
     """Keep `count` of the first images, preferring those with boxes."""
-    listing = "data_infos" if generation() == 2 else "data_list"
     if not (hasattr(dataset, "data_infos") or hasattr(dataset, "get_subset_")):
-        (base,) = framework().role("annotated dataset")[1]
+        base = role_class("annotated dataset")
+        listing = "data_infos" if generation() == 2 else "data_list"
         raise OdetError(
             f"LESS_DATA cannot cut a dataset that does not list its images in `{listing}`.",
             code="cannot-cut-data",

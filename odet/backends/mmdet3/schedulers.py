@@ -27,7 +27,7 @@ def _advance(schedulers: Sequence[Any], target: int) -> None:
     while behind := [one for one in schedulers if one._global_step < target]:
         now = min(one._global_step for one in behind) + 1
         edges = (edge - 1 for one in behind for edge in (one.begin, one.end) if edge > now)
-        last = int(min(target, *edges, target))
+        last = int(min([target, *edges]))
         active = [one for one in behind if one.begin <= now < one.end]
         for _ in range(now, last + 1) if active else ():
             for one in active:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from odet.checks.context import Context
 from odet.config import splits
-from odet.config.keys import SPLITS, keys
+from odet.config.keys import keys
 from odet.config.sections import Section
 from odet.diagnostics.findings import Finding, Severity, require_metric
 from odet.diagnostics.registry import Code, register_check
@@ -38,11 +38,11 @@ from odet.project.generation import generation
 def check_metainfo(context: Context) -> Iterator[Finding]:
     if generation() == 2:
         return
-    root = context.config
-    for split in splits.used_splits(context.cfg):
+    root, in_use = context.config, splits.used_splits(context.cfg)
+    for split in in_use:
         for dataset in splits.datasets(root, split):
             yield from _check_place_of_classes(dataset)
-    used = [one for split in splits.used_splits(context.cfg) for one in splits.sources(root, split)]
+    used = [one for split in in_use for one in splits.sources(root, split)]
     for named in [source for source in used if source.get(keys().classes)][:1]:
         for source in used:
             if source.get("type") == named.get("type") and not source.get("metainfo"):
@@ -122,9 +122,9 @@ def _check_files(root: Section, split: str, severity: Severity) -> Iterator[Find
 
 
 def _is_same_file(one: Path, other: Path) -> bool:
-    if one.is_file() and other.is_file():
-        return filecmp.cmp(one, other, shallow=False)
-    return os.path.realpath(one) == os.path.realpath(other)
+    if os.path.realpath(one) == os.path.realpath(other):
+        return True
+    return one.is_file() and other.is_file() and filecmp.cmp(one, other, shallow=False)
 
 
 @register_check(
@@ -144,8 +144,10 @@ def _is_same_file(one: Path, other: Path) -> bool:
     },
 )
 def check_samplers(context: Context) -> Iterator[Finding]:
+    if generation() == 2:
+        return
     root = context.config
-    for split in SPLITS[: 1 + splits.is_evaluated(root)] if generation() == 3 else ():
+    for split in ("train", "val") if splits.is_evaluated(root) else ("train",):
         loader, is_training = root.child(f"{split}_dataloader"), split == "train"
         ends = not is_training or root.get("train_cfg.max_epochs")
         if ends and loader.get("sampler.type") == "InfiniteSampler":

@@ -157,13 +157,10 @@ def check_run_is_long_enough(context: Context) -> Iterator[Finding]:
 
 
 def _check_switch(hook: Section, run: RunLength, context: Context) -> Iterator[Finding]:
-    epoch, key, is_users = (
-        hook.number("switch_epoch"),
-        hook.key_of("switch_epoch"),
-        context.origins.is_users,
-    )
     if not (run.epochs and hook.get("switch_pipeline")):
         return
+    epoch, key = hook.number("switch_epoch"), hook.key_of("switch_epoch")
+    is_users = context.origins.is_users
     is_left_over = is_users(f"{keys().length}.max_epochs") and not is_users(key)
     if epoch >= run.epochs or (is_left_over and epoch < _LEAST_SHARE_BEFORE_SWITCH * run.epochs):
         when = "never switched" if epoch >= run.epochs else f"switched at {epoch / run.epochs:.0%}"
